@@ -1,0 +1,144 @@
+//! Puts a file before the policy, with what the broker knows about it.
+
+use std::path::Path;
+
+use nix::errno::Errno;
+use nix::fcntl::AT_FDCWD;
+
+use super::call::Call;
+use super::resolve::Node;
+use super::{Broker, Outcome};
+use crate::policy::files::{self as rules, Access, Fact, FileFacts};
+use crate::policy::rule::Permit;
+use crate::policy::{self, Action, Rule, Verdict};
+use crate::session::Session;
+use crate::session::tasks::Caller;
+use crate::sys::fs;
+use crate::{files, text};
+
+/// A larger file is never taken for a certificate, or for what `HEAD` has.
+const MAX_COMPARED: u64 = 4 << 20;
+
+static DEVICE: Rule = Rule::block("devices", "a device can be opened under /dev, and never changed", Permit::Never);
+
+pub struct Facts<'a> {
+    pub broker: &'a Broker,
+    pub caller: &'a Caller,
+    pub path: &'a Path,
+    pub node: Option<&'a Node>,
+}
+
+impl Facts<'_> {
+    fn content(&self) -> Option<Vec<u8>> {
+        self.broker.content(self.node.filter(|node| node.stat.is_file())?, MAX_COMPARED).ok()
+    }
+
+    fn made(&self, path: &Path) -> bool {
+        fs::stat_at(AT_FDCWD, path).is_ok_and(|stat| self.broker.origins.made(&stat))
+    }
+}
+
+impl FileFacts for Facts<'_> {
+    fn holds(&self, fact: Fact) -> bool {
+        match fact {
+            Fact::MadeBySession => self.node.is_none_or(|node| self.broker.origins.owns(&node.stat)),
+            Fact::SameAsHead => {
+                self.broker.repository.as_ref().is_some_and(|git| git.head_has(self.path, || self.content()))
+            }
+            Fact::InNewCheckout => {
+                self.path.ancestors().skip(1).any(|top| self.made(top) && self.made(&top.join(".git")))
+            }
+            Fact::PublicPem => self.content().is_some_and(|content| rules::is_public_pem(&content)),
+        }
+    }
+
+    fn owns_entry(&self, entry: &Path) -> bool {
+        match fs::stat_at(AT_FDCWD, entry) {
+            Ok(stat) => self.broker.origins.owns(&stat) && self.node.is_none_or(|node| !node.unlinked),
+            // A handle on someone else's file outlives its name.
+            Err(Errno::ENOENT) => self.node.is_none(),
+            Err(_) => false,
+        }
+    }
+
+    fn is_direct(&self, path: &Path) -> bool {
+        files::is_direct(path)
+    }
+
+    fn programs(&self) -> &[Vec<u8>] {
+        &self.caller.image.names
+    }
+}
+
+impl Broker {
+    pub(super) fn verdict<'s>(
+        &self,
+        session: &'s Session,
+        caller: &Caller,
+        path: &Path,
+        node: Option<&Node>,
+        access: Access<'_>,
+    ) -> Verdict<'s> {
+        let facts = Facts { broker: self, caller, path, node };
+        policy::decide(&session.policy, &Action::File { path, access, facts: &facts })
+    }
+
+    /// Records a verdict on a file, and fails unless it allows.
+    pub(super) fn enforce(call: &Call<'_>, path: &Path, access: Access<'_>, verdict: &Verdict<'_>) -> Outcome<()> {
+        let action = Action::File { path, access, facts: &rules::Assume(false) };
+        Ok(call.session.enforce(&call.caller, call.name, &action, verdict)?)
+    }
+
+    /// Judges one name, which `node` has now if it is taken. Only a refusal is recorded.
+    pub(super) fn judge_name<'s>(
+        &self,
+        call: &Call<'s>,
+        path: &Path,
+        node: Option<&Node>,
+        access: Access<'_>,
+    ) -> Outcome<Verdict<'s>> {
+        let verdict = self.verdict(call.session, &call.caller, path, node, access);
+        if !verdict.allows() {
+            Self::enforce(call, path, access, &verdict)?;
+        }
+        Ok(verdict)
+    }
+
+    /// Judges the file itself: by its name, by the symlinks that led to it, and by its other names.
+    pub(super) fn judge_file<'s>(&mut self, call: &Call<'s>, node: &Node, access: Access<'_>) -> Outcome<Verdict<'s>> {
+        if node.stat.links == 0 && self.origins.made(&node.stat) {
+            return Ok((&rules::GRANTED).into());
+        }
+        let verdict = self.judge_name(call, &node.path, Some(node), access)?;
+        for name in node.links.iter().chain(&self.protected_names(&call.session.policy.files, node)?) {
+            let by_name = self.verdict(call.session, &call.caller, name, Some(node), access);
+            // These names need no grant of their own.
+            if !by_name.allows() && !rules::lacks_grant(by_name.rule) {
+                let detail = format!("{} is the same file", text::path(&node.path));
+                Self::enforce(call, name, access, &Verdict::about(by_name.rule, detail))?;
+            }
+        }
+        Ok(verdict)
+    }
+
+    /// Root needs no capability to remove `/dev/null`, or to open a disk whose node lies in the workspace.
+    pub(super) fn refuse_device(call: &Call<'_>, node: &Node) -> Outcome<()> {
+        match node.stat.is_device() {
+            true => Err(call.refuse("write", text::path(&node.path), &DEVICE, Errno::EACCES)),
+            false => Ok(()),
+        }
+    }
+
+    pub(super) fn open_for_reading(&self, node: &Node) -> nix::Result<std::fs::File> {
+        let (handle, stat) = (node.handle.clone(), node.stat);
+        self.outside.run(&[&node.path], move || fs::open_own(handle, &stat))
+    }
+
+    /// All of a regular file, for the broker's own use.
+    pub(super) fn content(&self, node: &Node, limit: u64) -> nix::Result<Vec<u8>> {
+        if node.stat.size > limit {
+            return Err(Errno::EFBIG);
+        }
+        files::read_limited(&self.open_for_reading(node)?, limit).map_err(|error| super::errno_of(&error))
+    }
+}

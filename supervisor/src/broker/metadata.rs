@@ -1,0 +1,129 @@
+//! Calls that change a file's mode, owner, times or attributes.
+
+use std::ffi::CString;
+
+use libc::{AT_EMPTY_PATH, AT_FDCWD as CWD, AT_SYMLINK_NOFOLLOW};
+use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, AtFlags, OFlag};
+use nix::sys::stat::{UtimensatFlags, utimensat};
+use nix::sys::time::TimeSpec;
+use nix::unistd::{Gid, Uid, fchownat};
+
+use super::call::Call;
+use super::resolve::Node;
+use super::{Broker, DONE, Outcome};
+use crate::policy::Rule;
+use crate::policy::files::Access;
+use crate::policy::rule::Permit;
+use crate::sys::fs;
+use crate::text;
+
+static SET_ID: Rule = Rule::block("set-id", "a set-id program would lend your rights to other users", Permit::Never);
+
+enum Change {
+    Mode(u32),
+    Owner(u32, u32),
+    Times([TimeSpec; 2]),
+    SetAttribute(CString, Vec<u8>, i32),
+    RemoveAttribute(CString),
+}
+
+impl Change {
+    /// `first` is the argument after those that name the file.
+    fn read(call: &Call<'_>, first: usize) -> nix::Result<Self> {
+        const MAX_NAME: usize = 256;
+        const MAX_VALUE: u64 = 1 << 16;
+        let name = || CString::new(call.string(call.word(first), MAX_NAME, Errno::ERANGE)?).map_err(|_| Errno::EINVAL);
+        Ok(match call.name {
+            "chmod" | "fchmod" | "fchmodat" | "fchmodat2" => Self::Mode(call.int(first) as u32 & 0o7777),
+            "chown" | "fchown" | "lchown" | "fchownat" => {
+                Self::Owner(call.int(first) as u32, call.int(first + 1) as u32)
+            }
+            "setxattr" | "lsetxattr" | "fsetxattr" if call.word(3) > MAX_VALUE => return Err(Errno::E2BIG),
+            "setxattr" | "lsetxattr" | "fsetxattr" => {
+                Self::SetAttribute(name()?, call.bytes(call.word(2), call.word(3) as usize)?, call.int(4))
+            }
+            "removexattr" | "lremovexattr" | "fremovexattr" => Self::RemoveAttribute(name()?),
+            _ if call.word(first) == 0 => Self::Times([TimeSpec::UTIME_NOW; 2]),
+            "utime" => Self::Times(call.words::<2>(call.word(first))?.map(|seconds| TimeSpec::new(seconds, 0))),
+            _ => {
+                let [accessed, fraction, modified, later_fraction] = call.words(call.word(first))?;
+                let scale = if call.name == "utimensat" { 1 } else { 1000 };
+                let time = |seconds: i64, fraction: i64| TimeSpec::new(seconds, fraction.saturating_mul(scale));
+                Self::Times([time(accessed, fraction), time(modified, later_fraction)])
+            }
+        })
+    }
+
+    /// The path of a handle leads to that very file, also when it is a symlink.
+    fn apply(self, node: &Node) -> nix::Result<()> {
+        let handle = &node.handle;
+        match self {
+            Self::Mode(_) if node.stat.is_symlink() => Err(Errno::EOPNOTSUPP),
+            Self::Mode(mode) => fs::set_mode(handle, mode),
+            Self::Owner(user, group) => {
+                fchownat(handle, "", Some(Uid::from_raw(user)), Some(Gid::from_raw(group)), AtFlags::AT_EMPTY_PATH)
+            }
+            Self::Times([accessed, modified]) => {
+                utimensat(AT_FDCWD, &fs::handle_path(handle), &accessed, &modified, UtimensatFlags::FollowSymlink)
+            }
+            Self::SetAttribute(name, value, flags) => fs::set_attribute(handle, &name, &value, flags),
+            Self::RemoveAttribute(name) => fs::remove_attribute(handle, &name),
+        }
+    }
+}
+
+impl Broker {
+    pub(super) fn change_metadata(&mut self, call: &Call<'_>) -> Outcome {
+        let (node, first) = self.subject(call)?;
+        let change = Change::read(call, first)?;
+        let is_times = matches!(change, Change::Times(_));
+        if let Change::Mode(mode) = change
+            && node.stat.is_file()
+            && mode & !node.stat.mode & (libc::S_ISUID | libc::S_ISGID) != 0
+        {
+            return Err(call.refuse("write", text::path(&node.path), &SET_ID, Errno::EPERM));
+        }
+        // `cp -a` sets the mode of each folder that it makes, whatever its name.
+        let access =
+            if node.stat.is_dir() && self.origins.made(&node.stat) { Access::Folder } else { Access::Metadata };
+        let is_given = is_times && self.origins.inherited(&node.stat, OFlag::O_WRONLY);
+        if is_given || self.procfs.is_anonymous(&node) || self.terminals.is_own(&node) {
+            call.confirm()?;
+        } else if is_times {
+            let verdict = self.judge_file(call, &node, access)?;
+            Self::announce(call, &node.path, &verdict)?;
+        } else {
+            Self::refuse_device(call, &node)?;
+            self.prepare_in_place(call, &node, access)?;
+        }
+        change.apply(&node)?;
+        Ok(DONE)
+    }
+
+    /// The file that the call is about, and the index of the first argument after it.
+    fn subject(&self, call: &Call<'_>) -> Outcome<(Node, usize)> {
+        let (from, index, flags) = match call.name {
+            "fchmod" | "fchown" | "fsetxattr" | "fremovexattr" if call.int(0) < 0 => return Err(Errno::EBADF.into()),
+            "fchmod" | "fchown" | "fsetxattr" | "fremovexattr" => {
+                return Ok((self.procfs.descriptor(call, call.int(0))?, 1));
+            }
+            "utimensat" | "futimesat" if call.word(1) == 0 && call.int(0) >= 0 => {
+                return Ok((self.procfs.descriptor(call, call.int(0))?, 2));
+            }
+            "lchown" | "lsetxattr" | "lremovexattr" => (CWD, 0, AT_SYMLINK_NOFOLLOW),
+            "fchmodat" | "futimesat" => (call.int(0), 1, 0),
+            "fchmodat2" | "utimensat" => (call.int(0), 1, call.int(3)),
+            "fchownat" => (call.int(0), 1, call.int(4)),
+            _ => (CWD, 0, 0),
+        };
+        if flags & !(AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH) != 0 {
+            return Err(Errno::EINVAL.into());
+        }
+        let node = match call.path(index)? {
+            name if name.is_empty() && flags & AT_EMPTY_PATH != 0 => self.procfs.descriptor(call, from)?,
+            name => self.procfs.lookup(call, from, &name, flags & AT_SYMLINK_NOFOLLOW == 0)?,
+        };
+        Ok((node, index + 1))
+    }
+}

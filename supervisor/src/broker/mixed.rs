@@ -1,0 +1,160 @@
+//! Mixed files, whose content is judged. The session never holds one open for writing.
+
+use std::fs::{File, Permissions};
+use std::io::Write;
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, RenameFlags, openat, renameat2};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::stat::Mode;
+use nix::unistd::{UnlinkatFlags, unlinkat};
+
+use super::call::Call;
+use super::judge::Facts;
+use super::open::descriptor;
+use super::resolve::{Node, Place};
+use super::{Broker, Outcome, errno_of};
+use crate::files;
+use crate::policy::Action;
+use crate::policy::files::Access;
+use crate::policy::mixed::{Format, MAX_SIZE};
+use crate::session::tasks::Caller;
+use crate::sys::fs;
+
+/// Each trapped call looks at every open draft.
+const MAX_DRAFTS: usize = 64;
+
+/// A new mixed file that is being written into memory. It reaches the disk when it is closed and judged.
+pub struct Draft {
+    memory: File,
+    real: File,
+    path: PathBuf,
+    old: Vec<u8>,
+    /// Where it was made, so that it can be removed if its content is refused.
+    place: Option<Place>,
+    caller: Caller,
+}
+
+impl Broker {
+    fn format_of(&self, call: &Call<'_>, path: &Path, node: Option<&Node>) -> Option<Format> {
+        let facts = Facts { broker: self, caller: &call.caller, path, node };
+        call.session.policy.files.mixed_file(path, &facts).map(|mixed| mixed.format)
+    }
+
+    pub(super) fn is_mixed(&self, call: &Call<'_>, path: &Path, node: Option<&Node>) -> bool {
+        self.format_of(call, path, node).is_some()
+    }
+
+    /// Git rewrites its link files in place, and any program may fill a file that it made empty.
+    pub(super) fn can_be_drafted(&self, call: &Call<'_>, node: &Node, flags: OFlag) -> bool {
+        let whole = |format: Format| node.stat.size == 0 || format == Format::GitLink && flags.contains(OFlag::O_TRUNC);
+        node.stat.links == 1 && !node.unlinked && self.format_of(call, &node.path, Some(node)).is_some_and(whole)
+    }
+
+    pub(super) fn create_mixed(&mut self, call: &Call<'_>, place: &Place, flags: OFlag, mode: u32) -> Outcome {
+        self.prepare(call, &place.path, None, Access::Replace { old: b"", new: b"" })?;
+        let real = self.create_file(call, place, OFlag::O_WRONLY, mode)?.into();
+        self.start_draft(call, real, &place.path, Vec::new(), Some(place.clone()), flags)
+    }
+
+    pub(super) fn rewrite_mixed(&mut self, call: &Call<'_>, node: &Node, flags: OFlag) -> Outcome {
+        let old = self.content(node, MAX_SIZE)?;
+        self.prepare_in_place(call, node, Access::Replace { old: b"", new: b"" })?;
+        let handle = node.handle.clone();
+        let real = self.outside.run(&[&node.path], move || fs::reopen(handle, OFlag::O_WRONLY))?.into();
+        self.start_draft(call, real, &node.path, old, None, flags)
+    }
+
+    fn start_draft(
+        &mut self,
+        call: &Call<'_>,
+        real: File,
+        path: &Path,
+        old: Vec<u8>,
+        place: Option<Place>,
+        flags: OFlag,
+    ) -> Outcome {
+        if self.drafts.len() >= MAX_DRAFTS {
+            return Err(Errno::ENFILE.into());
+        }
+        let memory = File::from(memfd_create(c"draft", MFdFlags::MFD_CLOEXEC)?);
+        let theirs = File::from(fs::reopen(&memory, flags & (OFlag::O_ACCMODE | OFlag::O_APPEND))?);
+        fs::set_mode(&memory, fs::stat(&real)?.permissions())?;
+        // The lock lasts until the session's last descriptor on it is closed.
+        theirs.lock_shared().map_err(|error| errno_of(&error))?;
+        self.drafts.push(Draft { memory, real, path: path.to_owned(), old, place, caller: call.caller.clone() });
+        Ok(descriptor(theirs.into(), flags))
+    }
+
+    /// Judges and installs the drafts that have been closed, or `all` of them.
+    pub(super) fn settle_drafts(&mut self, all: bool) {
+        let closed: Vec<Draft> = self.drafts.extract_if(.., |draft| all || draft.memory.try_lock().is_ok()).collect();
+        for draft in closed {
+            if self.install_draft(&draft).is_err()
+                && let Some(place) = draft.place.filter(|place| is_at(&draft.real, place))
+            {
+                let remove = move || unlinkat(&place.folder, place.name(), UnlinkatFlags::NoRemoveDir);
+                if let (Ok(stat), Ok(())) = (fs::stat(&draft.real), self.outside.run(&[&draft.path], remove)) {
+                    self.origins.unlinked(&stat);
+                }
+            }
+        }
+    }
+
+    fn install_draft(&self, draft: &Draft) -> std::io::Result<()> {
+        let new = files::read_limited(&draft.memory, MAX_SIZE)?;
+        let facts = Facts { broker: self, caller: &draft.caller, path: &draft.path, node: None };
+        let access = Access::Replace { old: &draft.old, new: &new };
+        self.session.admit(&draft.caller, "close", &Action::File { path: &draft.path, access, facts: &facts })?;
+        draft.real.write_all_at(&new, 0)?;
+        draft.real.set_len(new.len() as u64)?;
+        draft.real.set_permissions(Permissions::from_mode(fs::stat(&draft.memory)?.permissions() & 0o777))
+    }
+
+    /// Puts the broker's own copy of `source` at a mixed name, so that the bytes which were judged stay there.
+    pub(super) fn install_copy(
+        &mut self,
+        call: &Call<'_>,
+        source: &Node,
+        place: &Place,
+        present: Option<&Node>,
+    ) -> Outcome<()> {
+        if !self.procfs.is_anonymous(source) && !self.procfs.settles(call, source, false)? {
+            self.judge_file(call, source, Access::Read)?;
+        }
+        let new = self.content(source, MAX_SIZE)?;
+        match present {
+            Some(node) if !node.stat.is_file() => self.prepare(call, &place.path, present, Access::Write)?,
+            _ => {
+                let old = present.map(|node| self.content(node, MAX_SIZE)).transpose()?.unwrap_or_default();
+                self.prepare(call, &place.path, present, Access::Replace { old: &old, new: &new })?;
+            }
+        }
+        let (at, mode) = (place.clone(), source.stat.permissions() & 0o777);
+        let stat = self.outside.run(&[&place.path], move || replace(&at, &new, mode))?;
+        self.origins.add(&stat);
+        Ok(())
+    }
+}
+
+fn is_at(file: &File, place: &Place) -> bool {
+    matches!((fs::stat(file), fs::stat_at(&place.folder, place.name())), (Ok(ours), Ok(named)) if ours.id == named.id)
+}
+
+fn replace(place: &Place, content: &[u8], mode: u32) -> nix::Result<fs::Stat> {
+    let name = format!(".supervise-{:016x}", fastrand::u64(..));
+    let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
+    let mut file = File::from(openat(&place.folder, name.as_str(), flags, Mode::S_IRUSR)?);
+    // Synced, as the program may have synced its own copy.
+    let written = file
+        .write_all(content)
+        .and_then(|()| file.set_permissions(Permissions::from_mode(mode)))
+        .and_then(|()| file.sync_data());
+    written
+        .map_err(|error| errno_of(&error))
+        .and_then(|()| renameat2(&place.folder, name.as_str(), &place.folder, place.name(), RenameFlags::empty()))
+        .inspect_err(|_| _ = unlinkat(&place.folder, name.as_str(), UnlinkatFlags::NoRemoveDir))?;
+    fs::stat(&file)
+}

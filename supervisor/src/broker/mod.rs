@@ -1,0 +1,216 @@
+//! Answers the calls that the filter traps: call, action, verdict, snapshot, record, effect.
+
+mod call;
+mod connect;
+mod exec;
+mod judge;
+mod links;
+mod metadata;
+mod mixed;
+mod names;
+mod open;
+mod origins;
+mod outside;
+mod processes;
+mod procfs;
+mod programs;
+mod rename;
+mod resolve;
+mod save;
+mod sockets;
+mod terminal;
+mod wait;
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use call::Call;
+use nix::errno::Errno;
+pub use outside::Outside;
+use parking_lot::Mutex;
+
+use crate::confine::filter;
+use crate::confine::table::{Handler, Treatment};
+use crate::policy::Rule;
+use crate::policy::rule::Permit;
+use crate::repository::Repository;
+use crate::session::Session;
+use crate::snapshot::{Rebuildable, Recorder};
+use crate::sys::notify::{Listener, Notification};
+
+static UNLISTED: Rule =
+    Rule::block("unlisted-call", "this system call, or this use of it, is not listed", Permit::Never).quietly();
+
+/// Work that may block. It runs on a thread of its own, and `EINTR` from it means that it was cancelled.
+type Job = Box<dyn FnOnce() -> nix::Result<Reply> + Send>;
+
+enum Reply {
+    Value(i64),
+    Descriptor {
+        fd: OwnedFd,
+        cloexec: bool,
+    },
+    /// Lets the caller's own call run. Sound only if the verdict read none of its memory, or is checked again.
+    Proceed,
+    Later(Job),
+}
+
+/// Why a call has no reply yet, or fails.
+enum Stop {
+    Fail(Errno),
+    /// The call is tried again once this file is saved.
+    SaveFirst(Box<save::LargeFile>),
+}
+
+impl From<Errno> for Stop {
+    fn from(errno: Errno) -> Self {
+        Self::Fail(errno)
+    }
+}
+
+type Outcome<T = Reply> = Result<T, Stop>;
+
+const DONE: Reply = Reply::Value(0);
+
+fn errno_of(error: &std::io::Error) -> Errno {
+    error.raw_os_error().map_or(Errno::EIO, Errno::from_raw)
+}
+
+/// One call at a time, so that no name changes between a verdict and its effect.
+pub struct Broker {
+    session: Arc<Session>,
+    recorder: Recorder,
+    rebuildable: Rebuildable,
+    repository: Option<Repository>,
+    outside: Outside,
+    procfs: procfs::Procfs,
+    origins: origins::Origins,
+    links: links::Links,
+    drafts: Vec<mixed::Draft>,
+    terminals: terminal::Terminals,
+    programs: programs::Programs,
+    sockets: sockets::Sockets,
+    ipc: processes::IpcObjects,
+    closed: bool,
+}
+
+/// The broker at work.
+pub struct Service {
+    broker: Mutex<Broker>,
+    session: Arc<Session>,
+    listener: Listener,
+}
+
+impl Broker {
+    pub fn new(
+        session: Arc<Session>,
+        recorder: Recorder,
+        rebuildable: Rebuildable,
+        repository: Option<Repository>,
+        outside: Outside,
+    ) -> anyhow::Result<Self> {
+        let mut broker = Self {
+            recorder,
+            rebuildable,
+            repository,
+            outside,
+            procfs: procfs::Procfs::open()?,
+            origins: origins::Origins::new(),
+            links: links::Links::default(),
+            drafts: Vec::new(),
+            terminals: terminal::Terminals::new(),
+            programs: programs::Programs::default(),
+            sockets: sockets::Sockets::new(),
+            ipc: processes::IpcObjects::default(),
+            closed: false,
+            session,
+        };
+        broker.links.remember_secrets(&broker.session.policy.files);
+        Ok(broker)
+    }
+
+    /// Answers calls on a new thread, which inherits the Landlock layer of this one.
+    pub fn serve(self, listener: Listener) -> std::io::Result<Arc<Service>> {
+        let service = Arc::new(Service { session: self.session.clone(), broker: Mutex::new(self), listener });
+        let serving = service.clone();
+        std::thread::Builder::new().name("broker".to_owned()).spawn(move || serving.receive_all())?;
+        Ok(service)
+    }
+
+    fn handle(&mut self, call: &Call<'_>, handler: Handler) -> Outcome {
+        self.settle_drafts(false);
+        match handler {
+            Handler::Open => self.open(call),
+            Handler::Name => self.change_name(call),
+            Handler::Metadata => self.change_metadata(call),
+            Handler::Exec => self.exec(call),
+            Handler::Socket => self.socket_call(call),
+            Handler::Process => processes::process_call(call),
+            Handler::Ipc => self.ipc.call(call),
+            Handler::Ioctl => self.ioctl(call),
+        }
+    }
+}
+
+impl Service {
+    /// Once this returns, the broker changes nothing more.
+    pub fn close(&self) {
+        let mut broker = self.broker.lock();
+        broker.settle_drafts(true);
+        broker.closed = true;
+    }
+
+    fn receive_all(self: &Arc<Self>) {
+        loop {
+            match self.listener.receive() {
+                Ok(note) => self.answer(&note),
+                Err(Errno::ENOENT) if self.listener.is_finished() => return,
+                // The caller was interrupted before we saw its call.
+                Err(Errno::ENOENT | Errno::EINTR) => {}
+                // A session must not outlive its broker, and it dies with this process.
+                Err(error) => crate::session::abort(&format!("cannot receive system calls: {error}")),
+            }
+        }
+    }
+
+    fn answer(self: &Arc<Self>, note: &Notification) {
+        match self.outcome(note) {
+            Ok(Reply::Later(job)) => wait::in_background(self, note, job),
+            Err(Stop::SaveFirst(file)) => save::in_background(self, note, file),
+            Err(Stop::Fail(errno)) => self.reply(note, Err(errno as i32)),
+            Ok(reply) => self.reply(note, Ok(reply)),
+        }
+    }
+
+    fn outcome(&self, note: &Notification) -> Outcome {
+        let caller = self.session.tasks.lock().caller(note.tid).ok_or(Errno::EPERM)?;
+        let found = self.session.filter.find(note.number);
+        let name = found.map_or("unlisted", |(name, _)| name);
+        let call = Call { note, name, caller, session: &self.session, listener: &self.listener };
+        match found.map(|(_, row)| row.treatment) {
+            Some(Treatment::Trap(handler)) => {
+                let mut broker = self.broker.lock();
+                if broker.closed { Err(Errno::EPERM.into()) } else { broker.handle(&call, handler) }
+            }
+            Some(Treatment::Refuse(errno)) => Err(call.unlisted(errno)),
+            Some(Treatment::Pass) | None => {
+                Err(call.refuse("syscall", filter::name_of(note.number), &UNLISTED, Errno::ENOSYS))
+            }
+        }
+    }
+
+    /// A reply fails only if the caller has died, or has no room for a descriptor.
+    fn reply(&self, note: &Notification, result: Result<Reply, i32>) {
+        let _answering = self.session.answering.lock();
+        let _ = match result {
+            Ok(Reply::Value(value)) => self.listener.succeed(note.id, value),
+            Ok(Reply::Descriptor { fd, cloexec }) => self
+                .listener
+                .inject(note.id, fd.as_fd(), cloexec)
+                .or_else(|error| self.listener.fail(note.id, error as i32)),
+            Ok(Reply::Proceed) => self.listener.proceed(note.id),
+            Ok(Reply::Later(_)) => self.listener.fail(note.id, libc::EIO),
+            Err(errno) => self.listener.fail(note.id, errno),
+        };
+    }
+}

@@ -1,0 +1,163 @@
+//! `open`, `creat` and `truncate`.
+
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, OFlag, fcntl, openat};
+use nix::sys::stat::Mode;
+
+use super::call::Call;
+use super::resolve::{Found, Node, Place};
+use super::{Broker, DONE, Outcome, Reply, Stop};
+use crate::paths;
+use crate::policy::files::Access;
+use crate::sys::fs;
+
+/// The bits that a new file may have: a set-id program would lend the user's rights to others.
+const PLAIN_MODE: u32 = 0o1777;
+
+pub fn descriptor(fd: OwnedFd, flags: OFlag) -> Reply {
+    Reply::Descriptor { fd, cloexec: flags.contains(OFlag::O_CLOEXEC) }
+}
+
+impl Broker {
+    pub(super) fn open(&mut self, call: &Call<'_>) -> Outcome {
+        let (from, name, flags, mode) = match call.name {
+            "openat" => (call.int(0), call.path(1)?, call.int(2), call.int(3)),
+            "open" => (libc::AT_FDCWD, call.path(0)?, call.int(1), call.int(2)),
+            "creat" => (libc::AT_FDCWD, call.path(0)?, libc::O_CREAT | libc::O_WRONLY | libc::O_TRUNC, call.int(1)),
+            _ => return self.truncate(call),
+        };
+        let (flags, mode) = (OFlag::from_bits_retain(flags), mode as u32);
+        let creating = flags.contains(OFlag::O_CREAT);
+        if creating && flags.contains(OFlag::O_DIRECTORY) {
+            return Err(Errno::EINVAL.into());
+        }
+        let exclusive = creating && flags.contains(OFlag::O_EXCL);
+        let follow = !exclusive && !flags.contains(OFlag::O_NOFOLLOW);
+        // A program outside may take the name between the lookup and the creation.
+        for _ in 0..4 {
+            return match self.procfs.resolve(call, from, &name, follow, creating)? {
+                Found::Node(_) if exclusive => Err(Errno::EEXIST.into()),
+                Found::Node(node) => self.open_node(call, &node, flags, mode),
+                Found::Free(_) if !creating => Err(Errno::ENOENT.into()),
+                Found::Free(place) => match self.create(call, &place, flags, mode) {
+                    Err(Stop::Fail(Errno::EEXIST)) if !exclusive => continue,
+                    outcome => outcome,
+                },
+            };
+        }
+        Err(Errno::EAGAIN.into())
+    }
+
+    fn create(&mut self, call: &Call<'_>, place: &Place, flags: OFlag, mode: u32) -> Outcome {
+        if place.slash {
+            return Err(Errno::EISDIR.into());
+        }
+        if self.is_mixed(call, &place.path, None) {
+            return self.create_mixed(call, place, flags, mode);
+        }
+        self.prepare(call, &place.path, None, Access::Write)?;
+        Ok(descriptor(self.create_file(call, place, flags, mode)?, flags))
+    }
+
+    pub(super) fn create_file(
+        &mut self,
+        call: &Call<'_>,
+        place: &Place,
+        flags: OFlag,
+        mode: u32,
+    ) -> nix::Result<OwnedFd> {
+        let (at, flags) = (place.clone(), flags | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC);
+        let create = move || openat(&at.folder, at.name(), flags, Mode::from_bits_retain(mode & PLAIN_MODE));
+        let file = self.origins.masked(call.caller.umask, || self.outside.run(&[&place.path], create))?;
+        self.origins.add(&fs::stat(&file)?);
+        Ok(file)
+    }
+
+    fn create_nameless(&mut self, call: &Call<'_>, folder: &Node, flags: OFlag, mode: u32) -> Outcome {
+        let path = paths::join(&folder.path, b"#unnamed");
+        self.judge_name(call, &path, None, Access::Write)?;
+        let handle = folder.handle.clone();
+        let create = move || openat(handle, ".", flags | OFlag::O_CLOEXEC, Mode::from_bits_retain(mode & PLAIN_MODE));
+        let file = self.origins.masked(call.caller.umask, || self.outside.run(&[&path], create))?;
+        self.origins.add(&fs::stat(&file)?);
+        Ok(descriptor(file, flags))
+    }
+
+    fn open_node(&mut self, call: &Call<'_>, node: &Node, flags: OFlag, mode: u32) -> Outcome {
+        let access = flags & OFlag::O_ACCMODE;
+        let writing = access != OFlag::O_RDONLY || flags.contains(OFlag::O_TRUNC);
+        match node.stat.kind() {
+            libc::S_IFDIR if flags.contains(OFlag::O_TMPFILE) => return self.create_nameless(call, node, flags, mode),
+            libc::S_IFDIR if writing || flags.contains(OFlag::O_CREAT) => return Err(Errno::EISDIR.into()),
+            libc::S_IFDIR => {}
+            _ if flags.contains(OFlag::O_DIRECTORY) => return Err(Errno::ENOTDIR.into()),
+            libc::S_IFLNK => return Err(Errno::ELOOP.into()),
+            libc::S_IFSOCK => return Err(Errno::ENXIO.into()),
+            libc::S_IFCHR | libc::S_IFBLK => return self.open_device(call, node, flags, writing),
+            _ => {}
+        }
+        let given = self
+            .origins
+            .inherited(&node.stat, if writing && access == OFlag::O_RDONLY { OFlag::O_RDWR } else { access });
+        if self.procfs.is_anonymous(node) || given || self.procfs.settles(call, node, writing)? {
+            // No file of the workspace, or one that the user handed over.
+        } else if !writing {
+            self.judge_file(call, node, Access::Read)?;
+        } else if !node.stat.is_file() {
+            self.judge_file(call, node, Access::Write)?;
+        } else if self.can_be_drafted(call, node, flags) {
+            return self.rewrite_mixed(call, node, flags);
+        } else {
+            self.prepare_write(call, node)?;
+        }
+        let handle = node.handle.clone();
+        if node.stat.kind() == libc::S_IFIFO && node.path.is_absolute() && !flags.contains(OFlag::O_NONBLOCK) {
+            return Ok(Reply::Later(Box::new(move || fs::reopen(handle, flags).map(|fd| descriptor(fd, flags)))));
+        }
+        Ok(descriptor(self.outside.run(&[&node.path], move || fs::reopen(handle, flags))?, flags))
+    }
+
+    fn prepare_write(&mut self, call: &Call<'_>, node: &Node) -> Outcome<()> {
+        self.prepare_in_place(call, node, Access::Write)?;
+        // A tracked `.env` stops being the same as `HEAD` now, but holds nothing new to the session.
+        if call.session.policy.files.is_guarded(&node.path) {
+            self.origins.claim(&node.stat);
+        }
+        Ok(())
+    }
+
+    fn open_device(&mut self, call: &Call<'_>, node: &Node, flags: OFlag, writing: bool) -> Outcome {
+        if let Some(terminal) = self.terminals.open(call, node, flags)? {
+            return Ok(descriptor(terminal, flags));
+        }
+        if !self.origins.inherited(&node.stat, flags & OFlag::O_ACCMODE) {
+            if !paths::within(&node.path, Path::new("/dev")) {
+                Self::refuse_device(call, node)?;
+            }
+            self.judge_name(call, &node.path, Some(node), if writing { Access::Write } else { Access::Read })?;
+        }
+        // A serial line would wait for its carrier.
+        let handle = node.handle.clone();
+        let device = self.outside.run(&[&node.path], move || fs::reopen(handle, flags | OFlag::O_NONBLOCK))?;
+        fcntl(&device, FcntlArg::F_SETFL(flags))?;
+        self.terminals.opened(node, &device)?;
+        Ok(descriptor(device, flags))
+    }
+
+    fn truncate(&mut self, call: &Call<'_>) -> Outcome {
+        let length = call.word(1) as i64;
+        let node = self.procfs.lookup(call, libc::AT_FDCWD, &call.path(0)?, true)?;
+        if !node.stat.is_file() || length < 0 {
+            return Err(if node.stat.is_dir() { Errno::EISDIR } else { Errno::EINVAL }.into());
+        }
+        if !self.procfs.is_anonymous(&node) && !self.procfs.settles(call, &node, true)? {
+            self.prepare_write(call, &node)?;
+        }
+        let handle = node.handle.clone();
+        self.outside.run(&[&node.path], move || nix::unistd::truncate(&fs::handle_path(&handle), length))?;
+        Ok(DONE)
+    }
+}

@@ -1,0 +1,172 @@
+//! `rename`. A folder is judged on the old and the new name of everything below it.
+
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+use nix::fcntl::{RenameFlags, renameat2};
+use nix::unistd::{UnlinkatFlags, unlinkat};
+
+use super::call::Call;
+use super::names::Name;
+use super::resolve::{Node, Place};
+use super::{Broker, Outcome};
+use crate::policy::files::{self as rules, Access};
+use crate::policy::mixed::MAX_SIZE;
+use crate::sys::fs::{self, Stat};
+use crate::{files, paths};
+
+/// One name that changes. It holds no handle, since a folder may have more files than we may open.
+struct Move {
+    old: PathBuf,
+    new: PathBuf,
+    stat: Stat,
+    /// The session could use the file before, so the new name does not close it.
+    claims: bool,
+}
+
+impl Broker {
+    pub(super) fn rename(&mut self, call: &Call<'_>, from: Name, to: Name, flags: u32) -> Outcome<()> {
+        let (exchange, no_replace) = (flags == libc::RENAME_EXCHANGE, flags == libc::RENAME_NOREPLACE);
+        if flags != 0 && !exchange && !no_replace {
+            return Err(Errno::EINVAL.into());
+        }
+        let from = self.place(call, from, Errno::EBUSY)?;
+        let to = self.place(call, to, if no_replace { Errno::EEXIST } else { Errno::EBUSY })?;
+        if fs::stat(&from.folder)?.id.device != fs::stat(&to.folder)?.id.device {
+            return Err(Errno::EXDEV.into());
+        }
+        let (source, present) = (from.node()?.ok_or(Errno::ENOENT)?, to.node()?);
+        match &present {
+            Some(_) if no_replace => return Err(Errno::EEXIST.into()),
+            None if exchange => return Err(Errno::ENOENT.into()),
+            _ if !source.stat.is_dir() && (from.slash || to.slash && !exchange) => return Err(Errno::ENOTDIR.into()),
+            Some(present) if present.stat.id == source.stat.id => return Ok(()),
+            _ if paths::within(&to.path, &from.path) => return Err(Errno::EINVAL.into()),
+            Some(present) if !exchange => self.check_replaceable(&source, present)?,
+            _ => {}
+        }
+        if !exchange && source.stat.is_file() && self.is_mixed(call, &to.path, present.as_ref()) {
+            return self.rename_onto_mixed(call, from, &source, &to, present.as_ref());
+        }
+
+        let verdict = self.judge_removal(call, &source)?;
+        let mut moves = self.judge_move(call, &source, &to.path)?;
+        if let Some(present) = &present {
+            self.judge_removal(call, present)?;
+            if exchange {
+                moves.extend(self.judge_move(call, present, &from.path)?);
+            }
+        }
+        // Every name that is taken is saved before any is noted as free.
+        for node in present.iter().chain([&source]) {
+            self.save(call, &node.path, Some(node))?;
+        }
+        for moved in moves.iter().filter(|moved| moved.old != source.path) {
+            if !self.recorder.has(&moved.old) {
+                self.save(call, &moved.old, Some(&Node::at(&moved.old)?))?;
+            }
+        }
+        moves.iter().try_for_each(|moved| self.save(call, &moved.new, None))?;
+        Self::announce(call, &from.path, &verdict)?;
+        Self::announce(call, &to.path, &verdict)?;
+
+        let (old, new) = (from.clone(), to.clone());
+        self.outside.run(&[&from.path, &to.path], move || {
+            renameat2(&old.folder, old.name(), &new.folder, new.name(), RenameFlags::from_bits_retain(flags))
+        })?;
+        present.iter().filter(|_| !exchange).for_each(|present| self.removed(present));
+        for moved in &moves {
+            self.links.moved(&moved.stat, &moved.new);
+            if moved.claims {
+                self.origins.claim(&moved.stat);
+            }
+        }
+        Ok(())
+    }
+
+    /// The kernel would refuse these too, but only after we had noted taken names as free.
+    fn check_replaceable(&self, source: &Node, present: &Node) -> nix::Result<()> {
+        match (source.stat.is_dir(), present.stat.is_dir()) {
+            (true, false) => Err(Errno::ENOTDIR),
+            (false, true) => Err(Errno::EISDIR),
+            (true, true) if !self.list(&present.path)?.is_empty() => Err(Errno::ENOTEMPTY),
+            _ => Ok(()),
+        }
+    }
+
+    fn list(&self, folder: &Path) -> nix::Result<Vec<files::Entry>> {
+        let listed = folder.to_owned();
+        self.outside.run(&[folder], move || files::list(&listed))
+    }
+
+    fn rename_onto_mixed(
+        &mut self,
+        call: &Call<'_>,
+        from: Place,
+        source: &Node,
+        to: &Place,
+        present: Option<&Node>,
+    ) -> Outcome<()> {
+        self.judge_removal(call, source)?;
+        self.save(call, &source.path, Some(source))?;
+        self.install_copy(call, source, to, present)?;
+        present.into_iter().for_each(|present| self.removed(present));
+        self.outside.run(&[&source.path], move || unlinkat(&from.folder, from.name(), UnlinkatFlags::NoRemoveDir))?;
+        self.removed(source);
+        Ok(())
+    }
+
+    /// Judges the arrival of `top` at `destination`, and the move of all that it holds.
+    fn judge_move(&self, call: &Call<'_>, top: &Node, destination: &Path) -> Outcome<Vec<Move>> {
+        let mut moves = vec![self.judge_arrival(call, top, destination.to_owned())?];
+        let mut next = 0;
+        while let Some(folder) = moves.get(next) {
+            next += 1;
+            let (entries, new_folder) = match folder.stat.is_dir() {
+                true => (self.list(&folder.old)?, folder.new.clone()),
+                false => continue,
+            };
+            for entry in entries {
+                let (node, new) = (Node::at(&entry.path)?, paths::join(&new_folder, paths::name(&entry.path)));
+                moves.push(self.judge_passenger(call, &node, new)?);
+            }
+        }
+        Ok(moves)
+    }
+
+    /// A protected file may travel with its folder, as long as the same rule protects it afterwards.
+    fn judge_passenger(&self, call: &Call<'_>, node: &Node, new: PathBuf) -> Outcome<Move> {
+        let leaving = self.removal_verdict(call, node)?;
+        if leaving.allows() {
+            return self.judge_arrival(call, node, new);
+        }
+        let there = self.verdict(call.session, &call.caller, &new, Some(node), Access::Write);
+        if !std::ptr::eq(there.rule, leaving.rule) || node.stat.is_dir() || !rules::goes_by_name(leaving.rule) {
+            Self::enforce(call, &node.path, Access::Write, &leaving)?;
+        }
+        Ok(Move { old: node.path.clone(), new, stat: node.stat, claims: false })
+    }
+
+    fn judge_arrival(&self, call: &Call<'_>, node: &Node, new: PathBuf) -> Outcome<Move> {
+        let policy = &call.session.policy.files;
+        if node.stat.is_dir() {
+            self.judge_name(call, &new, None, Access::Folder)?;
+        } else if node.stat.is_symlink() {
+            self.judge_name(call, &new, None, Access::Symlink(&node.link_target()?))?;
+        } else if node.stat.is_file() && self.is_mixed(call, &new, None) && self.is_settled(node) {
+            self.judge_name(call, &new, None, Access::Replace { old: b"", new: &self.content(node, MAX_SIZE)? })?;
+        } else {
+            self.judge_name(call, &new, None, Access::Write)?;
+        }
+        // A second name of a secret must not make the secret the session's own.
+        let is_plain = node.stat.is_dir() || node.stat.links == 1 && !self.links.is_protected(node.stat.id);
+        let matters = policy.is_guarded(&new) || policy.temp_entry(&new) == Some(&new);
+        let claims = is_plain && matters || node.stat.kind() == libc::S_IFSOCK;
+        Ok(Move { old: node.path.clone(), new, stat: node.stat, claims })
+    }
+
+    /// Whether the content cannot change behind our back.
+    fn is_settled(&self, node: &Node) -> bool {
+        node.stat.links == 1 && self.open_for_reading(node).is_ok_and(fs::has_no_writer)
+    }
+}

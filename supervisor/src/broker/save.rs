@@ -1,0 +1,142 @@
+//! Saves the old state before a change, and refuses a change that cannot be saved.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use nix::errno::Errno;
+use nix::fcntl::AT_FDCWD;
+
+use super::call::Call;
+use super::resolve::Node;
+use super::{Broker, Outcome, Service, Stop};
+use crate::policy::files::Access;
+use crate::policy::rule::Permit;
+use crate::policy::{Rule, Verdict};
+use crate::session::tasks::Caller;
+use crate::snapshot::{Coverage, INLINE_SIZE, Image, Recorder};
+use crate::sys::fs::{self, Stat};
+use crate::sys::notify::Notification;
+use crate::{paths, session, text};
+
+static UNSAVED: Rule = Rule::block(
+    "cannot-save",
+    "its old state could not be saved for undo",
+    Permit::By("make room in $XDG_STATE_HOME/supervise, or list the folder under `files.state` in a profile"),
+);
+
+pub struct LargeFile {
+    path: PathBuf,
+    file: File,
+    stat: Stat,
+    caller: Caller,
+    call: &'static str,
+}
+
+impl Broker {
+    /// Judges, saves and records a change to one name. The effect may follow.
+    pub(super) fn prepare(
+        &mut self,
+        call: &Call<'_>,
+        path: &Path,
+        node: Option<&Node>,
+        access: Access<'_>,
+    ) -> Outcome<()> {
+        let verdict = self.judge_name(call, path, node, access)?;
+        self.save(call, path, node)?;
+        Self::announce(call, path, &verdict)
+    }
+
+    /// Like [`Self::prepare`], for a change to the file itself, which shows under each of its names.
+    pub(super) fn prepare_in_place(&mut self, call: &Call<'_>, node: &Node, access: Access<'_>) -> Outcome<()> {
+        let verdict = self.judge_file(call, node, access)?;
+        let others = self.other_names(call, node)?;
+        for name in &others {
+            self.judge_name(call, name, Some(node), access)?;
+        }
+        for name in others.iter().chain((!node.unlinked).then_some(&node.path)) {
+            self.save(call, name, Some(node))?;
+        }
+        Self::announce(call, &node.path, &verdict)
+    }
+
+    pub(super) fn announce(call: &Call<'_>, path: &Path, verdict: &Verdict<'_>) -> Outcome<()> {
+        call.confirm()?;
+        Self::enforce(call, path, Access::Write, verdict)
+    }
+
+    /// Saves what `path` is now: `node`, or nothing.
+    pub(super) fn save(&mut self, call: &Call<'_>, path: &Path, node: Option<&Node>) -> Outcome<()> {
+        let Some(granted) = call.session.policy.files.saved_below(path).filter(|_| !self.recorder.has(path)) else {
+            return Ok(());
+        };
+        if paths::bytes(path).len() >= libc::PATH_MAX as usize {
+            return Err(Errno::ENAMETOOLONG.into());
+        }
+        // A marker that the session wrote itself could pass old work off as build output.
+        let is_old = |path: &Path| fs::stat_at(AT_FDCWD, path).map(|stat| !self.origins.owns(&stat));
+        let vouches = |marker: &Path, folder: &Path| is_old(marker).is_ok_and(|old| old || is_old(folder) != Ok(true));
+        let coverage = self.rebuildable.coverage(path, granted, vouches);
+        let result = match node {
+            _ if coverage == Coverage::Skipped => Ok(()),
+            None => self.recorder.record(path, &Image::Absent { rebuildable: coverage == Coverage::Root }),
+            Some(node) if node.stat.is_dir() && coverage == Coverage::Root => {
+                self.recorder.skip(path);
+                Ok(())
+            }
+            Some(node) if node.stat.is_file() => match self.open_for_reading(node) {
+                Ok(file) if node.stat.size > INLINE_SIZE => {
+                    let (path, caller) = (path.to_owned(), call.caller.clone());
+                    return Err(Stop::SaveFirst(Box::new(LargeFile {
+                        path,
+                        file,
+                        stat: node.stat,
+                        caller,
+                        call: call.name,
+                    })));
+                }
+                Ok(file) => self.recorder.record_file(path, &file, &node.stat),
+                Err(error) => Err(error.into()),
+            },
+            Some(node) => {
+                let image = Image::of_special(&node.stat, || nix::fcntl::readlinkat(&node.handle, ""))?;
+                self.recorder.record(path, &image)
+            }
+        };
+        result.map_err(|error| unsaved(call.session, &call.caller, call.name, path, &error).into())
+    }
+}
+
+fn unsaved(
+    session: &session::Session,
+    caller: &Caller,
+    call: &'static str,
+    path: &Path,
+    error: &std::io::Error,
+) -> Errno {
+    let verdict = Verdict::about(&UNSAVED, error.to_string());
+    let _ = session.trail.record(session::entry(caller, call, "write", text::path(path), &verdict, || None));
+    super::errno_of(error)
+}
+
+/// Copies a large file while other calls go on, and then judges the call afresh.
+pub fn in_background(service: &Arc<Service>, note: &Notification, large: Box<LargeFile>) {
+    let (worker, waiting) = (service.clone(), *note);
+    let copy = move || {
+        let folder = worker.broker.lock().recorder.folder().to_owned();
+        let saved = Recorder::copy_large(&folder, &large.file, &large.stat).and_then(|image| {
+            let mut broker = worker.broker.lock();
+            if broker.closed { Ok(()) } else { broker.recorder.adopt(&large.path, &image) }
+        });
+        match saved {
+            Ok(()) => worker.answer(&waiting),
+            Err(error) => {
+                let errno = unsaved(&worker.session, &large.caller, large.call, &large.path, &error);
+                worker.reply(&waiting, Err(errno as i32));
+            }
+        }
+    };
+    if std::thread::Builder::new().spawn(copy).is_err() {
+        service.reply(note, Err(libc::EAGAIN));
+    }
+}

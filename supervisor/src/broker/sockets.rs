@@ -1,0 +1,215 @@
+//! Making, binding and listening. A session never holds a socket on which a send can name a destination.
+
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::fcntl::AT_FDCWD;
+use nix::sys::socket::sockopt::BindToDevice;
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, getsockname, getsockopt, setsockopt, socketpair};
+use nix::unistd::Pid;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::call::Call;
+use super::{Broker, DONE, Outcome, Reply};
+use crate::paths;
+use crate::policy::Rule;
+use crate::policy::files::Access;
+use crate::policy::rule::Permit;
+use crate::sys::{fs, process, socket};
+
+const KIND: i32 = 0xf;
+const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Resolvers and other programs try UDP all the time, and fall back.
+static DATAGRAMS: Rule = Rule::block(
+    "no-udp",
+    "a datagram could go anywhere unjudged, so names resolve only through the proxy",
+    Permit::By("use a client that honours HTTPS_PROXY, or connect to a granted address"),
+)
+.quietly();
+
+pub struct Sockets {
+    /// Where `pidfd_getfd` is refused, as in Docker: our copies of sockets that are still unconnected, by inode.
+    copies: Option<FxHashMap<u64, OwnedFd>>,
+    swept: Instant,
+    /// The inodes of the sockets that the session has listened on.
+    pub listeners: FxHashSet<u64>,
+    pub abstract_names: FxHashMap<Vec<u8>, u64>,
+}
+
+/// The family of a copied `sockaddr`, and what follows it.
+pub fn split_address(address: &[u8]) -> nix::Result<(i32, &[u8])> {
+    let (family, rest) = address.split_first_chunk::<2>().ok_or(Errno::EINVAL)?;
+    Ok((u16::from_ne_bytes(*family).into(), rest))
+}
+
+/// The file name in a Unix address, unless it is abstract or empty.
+pub fn file_name(name: &[u8]) -> Option<&[u8]> {
+    name.split(|&byte| byte == 0).next().filter(|name| !name.is_empty())
+}
+
+pub fn unix_address(path: &Path) -> Vec<u8> {
+    [&(libc::AF_UNIX as u16).to_ne_bytes(), paths::bytes(path)].concat()
+}
+
+impl Sockets {
+    pub fn new() -> Self {
+        let probe =
+            process::pidfd(Pid::this()).and_then(|own| process::borrow_descriptor(Pid::this(), own.as_raw_fd()));
+        let copies = probe.is_err().then(FxHashMap::default);
+        Self { copies, swept: Instant::now(), listeners: FxHashSet::default(), abstract_names: FxHashMap::default() }
+    }
+
+    /// Our copy would keep a port taken, or a connection open, after the session has closed its own.
+    pub fn release(&mut self, inode: u64) {
+        self.copies.iter_mut().for_each(|copies| drop(copies.remove(&inode)));
+    }
+
+    /// Drops the copies that no member holds any more.
+    fn sweep(&mut self, call: &Call<'_>) {
+        let Some(copies) = self.copies.as_mut().filter(|copies| !copies.is_empty()) else { return };
+        let processes = call.session.tasks.lock().processes();
+        let tables = processes.iter().filter_map(|pid| std::fs::read_dir(format!("/proc/{pid}/fd")).ok());
+        let held: FxHashSet<_> =
+            tables.flatten().filter_map(|entry| std::fs::read_link(entry.ok()?.path()).ok()).collect();
+        copies.retain(|inode, _| held.contains(Path::new(&format!("socket:[{inode}]"))));
+        self.swept = Instant::now();
+    }
+}
+
+impl Broker {
+    pub(super) fn socket_call(&mut self, call: &Call<'_>) -> Outcome {
+        const MAX_ADDRESS: i32 = 128;
+        match call.name {
+            "socket" => return self.make_socket(call),
+            "socketpair" => return make_pair(call),
+            _ => {}
+        }
+        let (socket, inode) = self.borrow_socket(call)?;
+        let address = || match call.int(2) {
+            length @ 0..=MAX_ADDRESS => call.bytes(call.word(1), length as usize),
+            _ => Err(Errno::EINVAL),
+        };
+        match (call.name, socket) {
+            ("listen", Some(socket)) => self.listen(call, &socket, inode),
+            ("bind", Some(socket)) => self.bind(call, socket, address()?),
+            (_, Some(socket)) => self.connect(call, socket, inode, address()?),
+            // We kept no copy, so it already listens or is connected.
+            ("listen", None) if self.sockets.listeners.contains(&inode) => Ok(DONE),
+            ("connect", None) => Err(Errno::EISCONN.into()),
+            (_, None) => Err(Errno::EINVAL.into()),
+        }
+    }
+
+    fn make_socket(&mut self, call: &Call<'_>) -> Outcome {
+        let (domain, asked, protocol) = (call.int(0), call.int(1), call.int(2));
+        let kind = match (domain, asked & KIND, protocol) {
+            (libc::AF_INET | libc::AF_INET6, libc::SOCK_STREAM, 0 | libc::IPPROTO_TCP) => asked,
+            (libc::AF_INET | libc::AF_INET6, libc::SOCK_DGRAM, _) => {
+                return Err(call.refuse("connect", "a UDP socket".to_owned(), &DATAGRAMS, Errno::EACCES));
+            }
+            (libc::AF_INET | libc::AF_INET6, ..) => return Err(call.unlisted(Errno::EPROTONOSUPPORT)),
+            (libc::AF_UNIX, libc::SOCK_DGRAM | libc::SOCK_RAW, _) => asked & !KIND | libc::SOCK_SEQPACKET,
+            (libc::AF_UNIX, ..) | (libc::AF_NETLINK, _, libc::NETLINK_ROUTE) => asked,
+            (libc::AF_NETLINK, ..) => return Err(call.unlisted(Errno::EPROTONOSUPPORT)),
+            _ => return Err(call.unlisted(Errno::EAFNOSUPPORT)),
+        };
+        if self.sockets.copies.is_none() && kind == asked {
+            return Ok(Reply::Proceed);
+        }
+        if self.sockets.swept.elapsed() > SWEEP_INTERVAL {
+            self.sockets.sweep(call);
+        }
+        let fd = socket::create(domain, kind, protocol)?;
+        if let Some(copies) = &mut self.sockets.copies {
+            copies.insert(fs::stat(&fd)?.id.inode, nix::unistd::dup(&fd)?);
+        }
+        Ok(Reply::Descriptor { fd, cloexec: asked & libc::SOCK_CLOEXEC != 0 })
+    }
+
+    /// Our own descriptor on the caller's socket, which no other thread can swap, and its inode.
+    fn borrow_socket(&self, call: &Call<'_>) -> nix::Result<(Option<OwnedFd>, u64)> {
+        let entry = format!("{}/fd/{}", call.note.tid, call.int(0));
+        let stat = fs::stat_following(&self.procfs.root, entry.as_str()).map_err(|_| Errno::EBADF)?;
+        if stat.kind() != libc::S_IFSOCK {
+            return Err(Errno::ENOTSOCK);
+        }
+        let socket = match &self.sockets.copies {
+            Some(copies) => copies.get(&stat.id.inode).map(nix::unistd::dup).transpose()?,
+            None => Some(process::borrow_descriptor(call.caller.pid, call.int(0))?),
+        };
+        call.confirm()?;
+        match &socket {
+            Some(socket) if fs::stat(socket)?.id.inode != stat.id.inode => Err(Errno::EBADF),
+            _ => Ok((socket, stat.id.inode)),
+        }
+    }
+
+    fn bind(&mut self, call: &Call<'_>, socket: OwnedFd, address: Vec<u8>) -> Outcome {
+        if socket::domain(&socket)? == libc::AF_UNIX {
+            let (_, name) = split_address(&address)?;
+            // It would forge a line of `/proc/net/unix`, which tells us whose socket is whose.
+            if file_name(name).unwrap_or(name).contains(&b'\n') {
+                return Err(Errno::EINVAL.into());
+            }
+            if let Some(name) = file_name(name) {
+                return self.bind_file(call, socket, name);
+            }
+        }
+        match socket::bind(&socket, &address) {
+            Err(Errno::EADDRINUSE) if self.sockets.copies.is_some() => {
+                self.sockets.sweep(call);
+                socket::bind(&socket, &address)?;
+            }
+            result => result?,
+        }
+        Ok(DONE)
+    }
+
+    fn bind_file(&mut self, call: &Call<'_>, socket: OwnedFd, name: &[u8]) -> Outcome {
+        let place = self.procfs.place(call, libc::AT_FDCWD, name, Errno::EADDRINUSE)?;
+        if place.node()?.is_some() {
+            return Err(Errno::EADDRINUSE.into());
+        }
+        let (start, spelled) = (self.procfs.descriptor(call, libc::AT_FDCWD)?, paths::path(name).to_owned());
+        self.make(call, &place, Access::Write, move |place| {
+            // `getsockname` reports the spelling, so the caller's own is used if it means the same to us.
+            nix::unistd::fchdir(&start.handle).or_else(|_| nix::unistd::chdir("/"))?;
+            let folder = Path::new(".").join(spelled.parent().unwrap_or(&spelled));
+            if fs::stat_following(AT_FDCWD, &folder).map(|stat| stat.id) == Ok(fs::stat(&place.folder)?.id) {
+                return socket::bind(&socket, &unix_address(&spelled));
+            }
+            socket::bind(&socket, &unix_address(&fs::handle_path(&place.folder).join(paths::path(place.name()))))
+        })?;
+        Ok(DONE)
+    }
+
+    fn listen(&mut self, call: &Call<'_>, socket: &OwnedFd, inode: u64) -> Outcome {
+        if socket::domain(socket)? == libc::AF_UNIX {
+            let address: UnixAddr = getsockname(socket.as_raw_fd())?;
+            self.sockets.abstract_names.extend(address.as_abstract().map(|name| (name.to_vec(), inode)));
+        } else if getsockopt(socket, BindToDevice)? != "lo" {
+            // A server that the network can reach would send to hosts that nobody granted.
+            setsockopt(socket, BindToDevice, &"lo".into())?;
+        }
+        socket::listen(socket, call.int(1))?;
+        self.sockets.listeners.insert(inode);
+        self.sockets.release(inode);
+        Ok(DONE)
+    }
+}
+
+/// Only datagram pairs come here.
+fn make_pair(call: &Call<'_>) -> Outcome {
+    if call.int(0) != libc::AF_UNIX || !matches!(call.int(1) & KIND, libc::SOCK_DGRAM | libc::SOCK_RAW) {
+        return Err(call.unlisted(Errno::EOPNOTSUPP));
+    }
+    let flags = SockFlag::from_bits(call.int(1) & !KIND).ok_or(Errno::EINVAL)?;
+    let (first, second) = socketpair(AddressFamily::Unix, SockType::SeqPacket, None, flags | SockFlag::SOCK_CLOEXEC)?;
+    let _answering = call.session.answering.lock();
+    let give = |fd: &OwnedFd| call.listener.add(call.note.id, fd.as_fd(), flags.contains(SockFlag::SOCK_CLOEXEC));
+    call.write(call.word(3), [give(&first)?.to_ne_bytes(), give(&second)?.to_ne_bytes()].as_flattened())?;
+    Ok(DONE)
+}

@@ -1,0 +1,149 @@
+//! The command line.
+
+mod history;
+mod undo;
+
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, ensure};
+use clap::{Args, Parser, Subcommand};
+
+use crate::confine::Reads;
+use crate::profile::Options;
+use crate::session::{self, FAILED, Request};
+use crate::state::{Places, SessionFolder};
+use crate::{repository, text};
+
+/// Runs an AI coding agent under one policy that the Linux kernel enforces.
+#[derive(Parser)]
+#[command(
+    name = "supervise",
+    version,
+    override_usage = "supervise [OPTIONS] -- COMMAND...\n       supervise <SUBCOMMAND>",
+    subcommand_value_name = "SUBCOMMAND",
+    subcommand_help_heading = "Subcommands",
+    args_conflicts_with_subcommands = true,
+    subcommand_negates_reqs = true,
+    arg_required_else_help = true
+)]
+struct Cli {
+    #[command(subcommand)]
+    subcommand: Option<Task>,
+    #[command(flatten)]
+    workspace: Workspace,
+    #[command(flatten)]
+    options: Options,
+    /// Who judges reads
+    #[arg(long, value_enum, default_value_t)]
+    reads: Reads,
+    /// Print no summary
+    #[arg(long)]
+    quiet: bool,
+    /// The command to run, after `--`
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+#[derive(Subcommand)]
+enum Task {
+    /// List the workspace's sessions
+    Sessions(Workspace),
+    /// Show what a session did, and what it was refused
+    Log(history::Log),
+    /// Put back the files that a session changed
+    Undo(undo::Undo),
+}
+
+#[derive(Args)]
+struct Workspace {
+    /// The folder that a session may change [default: the enclosing repository, else the current folder]
+    #[arg(long, value_name = "DIR")]
+    workspace: Option<PathBuf>,
+}
+
+impl Workspace {
+    fn find(&self, places: &Places) -> anyhow::Result<PathBuf> {
+        let Some(given) = &self.workspace else {
+            let current = std::env::current_dir().context("cannot find the current folder")?;
+            return Ok(repository::workspace_around(&current, &places.home));
+        };
+        let real =
+            given.canonicalize().with_context(|| format!("cannot use {} as the workspace", text::path(given)))?;
+        ensure!(real.is_dir(), "the workspace {} is not a folder", text::path(given));
+        Ok(real)
+    }
+}
+
+#[derive(Args)]
+struct Which {
+    /// An id from `supervise sessions` [default: the workspace's last]
+    session: Option<String>,
+    #[command(flatten)]
+    workspace: Workspace,
+}
+
+impl Which {
+    /// Without an id: the newest session that is `wanted`.
+    fn find(
+        &self,
+        places: &Places,
+        what: &str,
+        wanted: impl FnMut(&SessionFolder) -> bool,
+    ) -> anyhow::Result<SessionFolder> {
+        if let Some(id) = &self.session {
+            return SessionFolder::named(places, id);
+        }
+        let workspace = self.workspace.find(places)?;
+        let found = SessionFolder::all(places, &workspace)?.into_iter().find(wanted);
+        found.with_context(|| format!("{} has no {what}", text::path(&workspace)))
+    }
+}
+
+pub fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(mistake) => {
+            let _ = mistake.print();
+            if mistake.kind() == clap::error::ErrorKind::InvalidSubcommand {
+                session::say("to run a command, put `--` before it: supervise -- COMMAND");
+            }
+            return if mistake.use_stderr() { FAILED.into() } else { ExitCode::SUCCESS };
+        }
+    };
+    if let Some(level) = std::env::var("SUPERVISE_LOG").ok().and_then(|level| level.parse::<tracing::Level>().ok()) {
+        tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).init();
+    }
+    match run(&cli) {
+        Ok(status) => status.into(),
+        // As in `supervise log | head`.
+        Err(error)
+            if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            session::say(&format!("{error:#}"));
+            FAILED.into()
+        }
+    }
+}
+
+fn run(cli: &Cli) -> anyhow::Result<u8> {
+    let places = Places::find()?;
+    match &cli.subcommand {
+        Some(Task::Sessions(workspace)) => history::sessions(&places, &workspace.find(&places)?).map(|()| 0),
+        Some(Task::Log(log)) => log.run(&places).map(|()| 0),
+        Some(Task::Undo(undo)) => undo.run(&places),
+        None => session::run(&Request {
+            places: &places,
+            workspace: &cli.workspace.find(&places)?,
+            options: &cli.options,
+            reads: cli.reads,
+            quiet: cli.quiet,
+            command: &cli.command,
+        }),
+    }
+}

@@ -1,0 +1,44 @@
+//! Checks that this kernel can keep the promises, and gives up our privileges.
+
+use anyhow::{Context, bail, ensure};
+use caps::{CapSet, Capability};
+
+use crate::sys;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Kernel {
+    pub landlock_abi: i32,
+}
+
+impl Kernel {
+    pub fn probe() -> anyhow::Result<Self> {
+        let landlock_abi = sys::fs::landlock_abi().context(
+            "this kernel offers no Landlock; it needs Linux 6.1 or later with `landlock` in its `lsm=` list",
+        )?;
+        ensure!(landlock_abi >= 2, "Landlock ABI {landlock_abi} is too old; it needs Linux 6.1 or later");
+        match std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").as_deref().map(str::trim) {
+            Ok(scope @ ("2" | "3")) => {
+                bail!("kernel.yama.ptrace_scope is {scope}, which forbids tracing a child; it must be 0 or 1")
+            }
+            _ => Ok(Self { landlock_abi }),
+        }
+    }
+
+    /// Whether Landlock keeps signals inside the session.
+    pub fn scopes_signals(self) -> bool {
+        self.landlock_abi >= 6
+    }
+}
+
+/// Capabilities belong to a thread, so this must run before a second one starts.
+pub fn drop_capabilities() -> anyhow::Result<()> {
+    if caps::has_cap(None, CapSet::Effective, Capability::CAP_SETPCAP)? {
+        caps::clear(None, CapSet::Bounding)?;
+    }
+    for set in [CapSet::Ambient, CapSet::Inheritable, CapSet::Effective, CapSet::Permitted] {
+        caps::clear(None, set)?;
+    }
+    // Without this, root would get its capabilities back at the next exec.
+    nix::sys::prctl::set_no_new_privs()?;
+    Ok(())
+}

@@ -1,0 +1,349 @@
+//! The one list of system calls. The filter, the broker's dispatch and `docs/syscalls.md` come from it.
+//!
+//! Calls go by name, so one table serves x86-64 and aarch64; a name that an architecture lacks is skipped.
+
+use nix::errno::Errno;
+
+use super::Reads;
+
+/// A test on the low 32 bits of an argument, which is all that the kernel reads of an `int`.
+#[derive(Clone, Copy, Debug)]
+pub struct Test {
+    pub argument: usize,
+    pub mask: u32,
+    pub value: u32,
+}
+
+const fn is(argument: usize, value: i32) -> Test {
+    Test { argument, mask: u32::MAX, value: value as u32 }
+}
+
+const fn masked(argument: usize, mask: i32, value: i32) -> Test {
+    Test { argument, mask: mask as u32, value: value as u32 }
+}
+
+/// The part of the broker that answers a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Handler {
+    Open,
+    Name,
+    Metadata,
+    Exec,
+    Socket,
+    Process,
+    Ipc,
+    Ioctl,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Treatment {
+    Pass,
+    Trap(Handler),
+    Refuse(Errno),
+}
+
+/// What the table depends on.
+#[derive(Clone, Copy, Debug)]
+pub struct Mode {
+    pub reads: Reads,
+    pub scoped_signals: bool,
+}
+
+#[derive(Debug)]
+pub struct Row {
+    /// Separated by white space.
+    pub calls: &'static str,
+    pub treatment: Treatment,
+    /// The call passes, whatever its treatment, if all the tests of any one case hold.
+    pub passes: Vec<Vec<Test>>,
+    pub reason: &'static str,
+}
+
+impl Row {
+    fn unless(mut self, cases: impl IntoIterator<Item = Vec<Test>>) -> Self {
+        self.passes.extend(cases);
+        self
+    }
+
+    pub fn lets_pass(&self, args: &[u64; 6]) -> bool {
+        let holds = |test: &Test| args[test.argument] as u32 & test.mask == test.value;
+        self.treatment == Treatment::Pass || self.passes.iter().any(|case| case.iter().all(holds))
+    }
+}
+
+fn pass(calls: &'static str, reason: &'static str) -> Row {
+    Row { calls, treatment: Treatment::Pass, passes: Vec::new(), reason }
+}
+
+fn trap(calls: &'static str, handler: Handler, reason: &'static str) -> Row {
+    Row { treatment: Treatment::Trap(handler), ..pass(calls, reason) }
+}
+
+fn refuse(calls: &'static str, errno: Errno, reason: &'static str) -> Row {
+    Row { treatment: Treatment::Refuse(errno), ..pass(calls, reason) }
+}
+
+fn one_of(argument: usize, values: &[i32]) -> Vec<Vec<Test>> {
+    values.iter().map(|&value| vec![is(argument, value)]).collect()
+}
+
+pub fn rows(mode: Mode) -> Vec<Row> {
+    [own_state(), files(mode), processes(mode), sockets()].into_iter().flatten().collect()
+}
+
+fn own_state() -> Vec<Row> {
+    vec![
+        pass(
+            "read write readv writev pread64 pwrite64 preadv pwritev preadv2 pwritev2 lseek close
+             close_range dup dup2 dup3 pipe pipe2 sendfile splice tee vmsplice copy_file_range flock
+             ftruncate fallocate fadvise64 readahead fsync fdatasync sync syncfs sync_file_range
+             getdents getdents64 io_setup io_destroy io_submit io_cancel io_getevents",
+            "They use a descriptor that was judged when it was opened.",
+        ),
+        pass(
+            "brk mmap munmap mremap mprotect msync mincore madvise mlock mlock2 munlock mlockall
+             munlockall mbind get_mempolicy set_mempolicy membarrier memfd_create mseal
+             map_shadow_stack pkey_alloc pkey_free pkey_mprotect shmdt",
+            "They change the caller's own memory.",
+        ),
+        pass(
+            "poll ppoll select pselect6 epoll_create epoll_create1 epoll_ctl epoll_wait epoll_pwait
+             epoll_pwait2 eventfd eventfd2 signalfd signalfd4 timerfd_create timerfd_settime
+             timerfd_gettime futex futex_waitv futex_wake futex_wait futex_requeue nanosleep
+             clock_nanosleep pause alarm getitimer setitimer timer_create timer_settime timer_gettime
+             timer_getoverrun timer_delete sched_yield restart_syscall wait4 waitid pidfd_open",
+            "They wait, or set a timer.",
+        ),
+        pass(
+            "rt_sigaction rt_sigprocmask rt_sigreturn rt_sigpending rt_sigtimedwait rt_sigsuspend
+             sigaltstack arch_prctl set_tid_address set_robust_list rseq personality setrlimit setsid
+             setpgid chdir fchdir fork vfork exit exit_group",
+            "They change the caller's own state. Children inherit the confinement.",
+        ),
+        pass(
+            "setuid setgid setreuid setregid setresuid setresgid setfsuid setfsgid setgroups capset",
+            "With no capability, they gain nothing.",
+        ),
+        pass(
+            "getpid gettid getppid getpgrp getpgid getsid getuid geteuid getgid getegid getresuid
+             getresgid getgroups capget getcwd getrlimit getrusage getpriority ioprio_get getcpu
+             getrandom times time gettimeofday clock_gettime clock_getres uname sysinfo
+             sched_getaffinity sched_getattr sched_getparam sched_getscheduler sched_get_priority_max
+             sched_get_priority_min sched_rr_get_interval",
+            "They only report.",
+        ),
+    ]
+}
+
+fn files(mode: Mode) -> Vec<Row> {
+    use libc::{O_ACCMODE, O_CREAT, O_DIRECTORY, O_PATH, O_TMPFILE, O_TRUNC};
+    let unjudged = |flags: usize| {
+        let changes = O_ACCMODE | O_CREAT | O_TRUNC | (O_TMPFILE & !O_DIRECTORY);
+        let reading = match mode.reads {
+            Reads::Brokered => masked(flags, changes | O_DIRECTORY, O_DIRECTORY),
+            Reads::Kernel => masked(flags, changes, 0),
+        };
+        [vec![masked(flags, O_PATH, O_PATH)], vec![reading]]
+    };
+    let opens = "Opened by the broker. `O_PATH` and listing a folder pass, and with `--reads kernel` all reading does.";
+    vec![
+        pass(
+            "stat lstat fstat newfstatat statx statfs fstatfs access faccessat faccessat2 readlink
+             readlinkat getxattr lgetxattr fgetxattr listxattr llistxattr flistxattr inotify_init
+             inotify_init1 inotify_add_watch inotify_rm_watch",
+            "They show metadata, which is not hidden.",
+        ),
+        trap("open", Handler::Open, opens).unless(unjudged(1)),
+        trap("openat", Handler::Open, opens).unless(unjudged(2)),
+        trap("creat truncate", Handler::Open, "They change content."),
+        trap(
+            "mkdir mkdirat mknod mknodat symlink symlinkat link linkat unlink unlinkat rmdir rename
+             renameat renameat2",
+            Handler::Name,
+            "They change names, so the broker does them.",
+        ),
+        trap(
+            "chmod fchmod fchmodat fchmodat2 chown fchown lchown fchownat utime utimes futimesat
+             utimensat setxattr lsetxattr fsetxattr removexattr lremovexattr fremovexattr",
+            Handler::Metadata,
+            "They change metadata, which Landlock does not guard, so the broker does them.",
+        ),
+        trap(
+            "ioctl",
+            Handler::Ioctl,
+            "Listed terminal, socket and read-only requests pass. The broker opens a `TIOCGPTPEER`. The rest, such as `TIOCSTI` and `FS_IOC_SETFLAGS`, get `ENOTTY`.",
+        )
+        .unless(ioctls()),
+        refuse("openat2", Errno::ENOSYS, "Its flags are in memory. Programs fall back to `openat`."),
+        refuse(
+            "io_uring_setup io_uring_enter io_uring_register",
+            Errno::ENOSYS,
+            "Ring operations never reach seccomp.",
+        ),
+        refuse(
+            "landlock_create_ruleset landlock_add_rule landlock_restrict_self",
+            Errno::ENOSYS,
+            "A brokered open would pass a nested ruleset by, unnoticed.",
+        ),
+    ]
+}
+
+fn ioctls() -> Vec<Vec<Test>> {
+    const FS_IOC_FIEMAP: libc::Ioctl = 0xc020_660b_u32 as libc::Ioctl;
+    const FS_IOC_FSGETXATTR: libc::Ioctl = 0x801c_581f_u32 as libc::Ioctl;
+    const SIOCATMARK: libc::Ioctl = 0x8905;
+    use libc::*;
+    #[rustfmt::skip]
+    let general = [
+        TCGETS, TCSETS, TCSETSW, TCSETSF, TCGETS2, TCSETS2, TCSETSW2, TCSETSF2, TCGETA, TCSBRK,
+        TCSBRKP, TCXONC, TCFLSH, TIOCGWINSZ, TIOCSWINSZ, TIOCGPGRP, TIOCSPGRP, TIOCGSID, TIOCSCTTY,
+        TIOCNOTTY, TIOCGPTN, TIOCSPTLCK, TIOCPKT, TIOCOUTQ, TIOCGETD, FIONREAD, FIONBIO, FIOASYNC,
+        FIOCLEX, FIONCLEX, FICLONE, FICLONERANGE, FS_IOC_GETFLAGS, FS_IOC_FIEMAP, FS_IOC_FSGETXATTR,
+        SIOCATMARK,
+    ];
+    #[rustfmt::skip]
+    let interfaces = [
+        SIOCGIFNAME, SIOCGIFCONF, SIOCGIFFLAGS, SIOCGIFADDR, SIOCGIFBRDADDR, SIOCGIFNETMASK,
+        SIOCGIFMTU, SIOCGIFHWADDR, SIOCGIFINDEX, SIOCGIFTXQLEN,
+    ];
+    let mut cases = one_of(1, &general.map(|request| request as i32));
+    cases.extend(one_of(1, &interfaces.map(|request| request as i32)));
+    cases
+}
+
+fn processes(mode: Mode) -> Vec<Row> {
+    use libc::*;
+    const F_SETSIG: i32 = 10;
+    const F_GETSIG: i32 = 11;
+    const F_SETOWN_EX: i32 = 15;
+    const F_GETOWN_EX: i32 = 16;
+    const F_DUPFD_QUERY: i32 = 1027;
+    const PR_GET_AUXV: i32 = 0x4155_5856;
+    const PR_SET_MDWE: i32 = 65;
+    const PR_GET_MDWE: i32 = 66;
+    const PR_SVE_GET_VL: i32 = 51;
+    const PR_SET_TAGGED_ADDR_CTRL: i32 = 55;
+    const PR_GET_TAGGED_ADDR_CTRL: i32 = 56;
+    const ESCAPES: i32 = CLONE_NEWNS
+        | CLONE_NEWCGROUP
+        | CLONE_NEWUTS
+        | CLONE_NEWIPC
+        | CLONE_NEWUSER
+        | CLONE_NEWPID
+        | CLONE_NEWNET
+        | CLONE_UNTRACED;
+    #[rustfmt::skip]
+    let mut commands = vec![
+        F_DUPFD, F_DUPFD_CLOEXEC, F_DUPFD_QUERY, F_GETFD, F_SETFD, F_GETFL, F_SETFL, F_GETLK,
+        F_SETLK, F_SETLKW, F_OFD_GETLK, F_OFD_SETLK, F_OFD_SETLKW, F_GETOWN, F_GETOWN_EX, F_GETSIG,
+        F_GETLEASE, F_NOTIFY, F_GETPIPE_SZ, F_SETPIPE_SZ, F_ADD_SEALS, F_GET_SEALS,
+    ];
+    #[rustfmt::skip]
+    let options = [
+        PR_SET_NAME, PR_GET_NAME, PR_SET_VMA, PR_SET_PDEATHSIG, PR_GET_PDEATHSIG, PR_GET_DUMPABLE,
+        PR_SET_KEEPCAPS, PR_GET_KEEPCAPS, PR_CAPBSET_READ, PR_CAPBSET_DROP, PR_CAP_AMBIENT,
+        PR_GET_SECUREBITS, PR_SET_NO_NEW_PRIVS, PR_GET_NO_NEW_PRIVS, PR_GET_SECCOMP, PR_SET_SECCOMP,
+        PR_SET_TIMERSLACK, PR_GET_TIMERSLACK, PR_SET_CHILD_SUBREAPER, PR_GET_CHILD_SUBREAPER,
+        PR_SET_THP_DISABLE, PR_GET_THP_DISABLE, PR_GET_TID_ADDRESS, PR_GET_AUXV, PR_SET_MDWE,
+        PR_GET_MDWE, PR_SVE_GET_VL, PR_SET_TAGGED_ADDR_CTRL, PR_GET_TAGGED_ADDR_CTRL,
+    ];
+    let by_descriptor =
+        "It passes from Landlock ABI 6, which keeps it inside the session. Before that, programs fall back to `kill`.";
+    let pidfd_signal = if mode.scoped_signals {
+        commands.extend([F_SETOWN_EX, F_SETSIG]);
+        pass("pidfd_send_signal", by_descriptor)
+    } else {
+        refuse("pidfd_send_signal", Errno::ENOSYS, by_descriptor)
+    };
+    let own = "They pass for the caller itself, and are otherwise limited to the session.";
+    vec![
+        trap("execve execveat", Handler::Exec, "Judged, then compared with what the kernel loaded."),
+        refuse("clone", Errno::EPERM, "It passes without new namespaces and without `CLONE_UNTRACED`.")
+            .unless([vec![masked(0, ESCAPES, 0)]]),
+        refuse("clone3", Errno::ENOSYS, "Its flags are in memory. Programs fall back to `clone`."),
+        refuse("unshare", Errno::EPERM, "It passes for the descriptor table alone.")
+            .unless([vec![masked(0, !CLONE_FILES, 0)]]),
+        refuse("seccomp", Errno::EBUSY, "It passes without a listener, which could answer in the broker's place.")
+            .unless([vec![masked(1, SECCOMP_FILTER_FLAG_NEW_LISTENER as i32, 0)]]),
+        refuse(
+            "ptrace process_vm_readv process_vm_writev pidfd_getfd",
+            Errno::EPERM,
+            "They would change a process after it was judged.",
+        ),
+        refuse("mount umount2 pivot_root chroot setns", Errno::EPERM, "They would change what a path means."),
+        trap(
+            "kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo",
+            Handler::Process,
+            "Signals are limited to the session.",
+        ),
+        pidfd_signal,
+        trap(
+            "prlimit64 sched_setaffinity sched_setattr sched_setparam sched_setscheduler",
+            Handler::Process,
+            own,
+        )
+        .unless([vec![is(0, 0)]]),
+        trap("setpriority", Handler::Process, own).unless([vec![is(0, 0), is(1, 0)]]),
+        trap("ioprio_set", Handler::Process, own).unless([vec![is(0, 1), is(1, 0)]]),
+        trap("umask", Handler::Process, "Noted, because the broker creates the caller's files."),
+        trap(
+            "fcntl",
+            Handler::Process,
+            "Listed commands pass. `F_SETOWN` is limited to the session. The rest, such as leases, get `EINVAL`.",
+        )
+        .unless(one_of(1, &commands)),
+        trap(
+            "prctl",
+            Handler::Process,
+            "Listed options pass. `PR_SET_DUMPABLE` and `PR_SET_PTRACER` succeed and do nothing, so that the broker can still read the caller. The rest get `EINVAL`.",
+        )
+        .unless(one_of(0, &options)),
+        trap(
+            "shmget shmat shmctl semget semop semtimedop semctl msgget msgsnd msgrcv msgctl",
+            Handler::Ipc,
+            "System V objects are limited to those that the session made.",
+        ),
+    ]
+}
+
+fn sockets() -> Vec<Row> {
+    use libc::*;
+    const KIND: i32 = 0xf;
+    let no_fast_open = |flags: usize| [vec![masked(flags, MSG_FASTOPEN, 0)]];
+    let sends = "They pass without `MSG_FASTOPEN`, which connects.";
+    #[rustfmt::skip]
+    let options: [(i32, &[i32]); 3] = [
+        (IPPROTO_TCP, &[
+            TCP_NODELAY, TCP_MAXSEG, TCP_CORK, TCP_KEEPIDLE, TCP_KEEPINTVL, TCP_KEEPCNT, TCP_SYNCNT,
+            TCP_LINGER2, TCP_DEFER_ACCEPT, TCP_WINDOW_CLAMP, TCP_QUICKACK, TCP_CONGESTION,
+            TCP_USER_TIMEOUT, TCP_NOTSENT_LOWAT,
+        ]),
+        (IPPROTO_IP, &[IP_TOS, IP_TTL, IP_RECVERR, IP_MTU_DISCOVER, IP_FREEBIND, IP_BIND_ADDRESS_NO_PORT]),
+        (IPPROTO_IPV6, &[IPV6_V6ONLY, IPV6_TCLASS, IPV6_UNICAST_HOPS, IPV6_RECVERR, IPV6_MTU_DISCOVER]),
+    ];
+    let listed =
+        options.into_iter().flat_map(|(level, names)| names.iter().map(move |&name| vec![is(1, level), is(2, name)]));
+    vec![
+        pass(
+            "accept accept4 getsockname getpeername getsockopt shutdown recvfrom recvmsg recvmmsg",
+            "They use a socket that was judged.",
+        ),
+        trap(
+            "socket",
+            Handler::Socket,
+            "TCP, Unix and `NETLINK_ROUTE` only. A Unix datagram socket becomes seqpacket, so that no send can name a destination.",
+        ),
+        trap("socketpair", Handler::Socket, "Stream and seqpacket pairs pass. A datagram pair becomes seqpacket.")
+            .unless([SOCK_STREAM, SOCK_SEQPACKET].map(|kind| vec![is(0, AF_UNIX), masked(1, KIND, kind)])),
+        trap("connect bind listen", Handler::Socket, "Done by the broker, on its own copy of the address."),
+        refuse("sendto sendmmsg", Errno::EOPNOTSUPP, sends).unless(no_fast_open(3)),
+        refuse("sendmsg", Errno::EOPNOTSUPP, sends).unless(no_fast_open(2)),
+        refuse(
+            "setsockopt",
+            Errno::ENOPROTOOPT,
+            "Socket-level, netlink and listed TCP and IP options pass. Source routes and Fast Open do not.",
+        )
+        .unless(one_of(1, &[SOL_SOCKET, SOL_NETLINK]))
+        .unless(listed),
+    ]
+}

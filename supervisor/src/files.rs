@@ -1,0 +1,126 @@
+//! Small helpers on the real file system, for the supervisor's own use.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use nix::dir::{Dir, Type};
+use nix::fcntl::{AT_FDCWD, OFlag};
+use nix::unistd::{AccessFlags, access};
+
+use crate::{paths, sys};
+
+/// `path` with symlinks resolved, whether or not it exists. It must be absolute.
+pub fn real(path: &Path) -> PathBuf {
+    real_through(path, &|_| true)
+}
+
+/// Like [`real`], but a symlink that is not `trusted` stays as it is.
+pub fn real_through(path: &Path, trusted: &dyn Fn(&Path) -> bool) -> PathBuf {
+    if is_direct(path) {
+        return paths::join(Path::new("/"), paths::bytes(path));
+    }
+    let (mut resolved, mut links) = (PathBuf::from("/"), 0);
+    let mut pending: Vec<Vec<u8>> = paths::components_reversed(paths::bytes(path));
+    while let Some(name) = pending.pop() {
+        let next = paths::join(&resolved, &name);
+        match fs::read_link(&next) {
+            Ok(target) if links < paths::MAX_LINKS && trusted(&next) => {
+                links += 1;
+                pending.extend(paths::components_reversed(paths::bytes(&target)));
+                if target.is_absolute() {
+                    resolved = PathBuf::from("/");
+                }
+            }
+            _ => resolved = next,
+        }
+    }
+    resolved
+}
+
+/// Whether no component of `path` that exists is a symlink.
+pub fn is_direct(path: &Path) -> bool {
+    matches!(sys::fs::open_exact(AT_FDCWD, path, OFlag::O_PATH), Ok(_) | Err(nix::Error::ENOENT))
+}
+
+/// A regular file of at most `limit` bytes. A FIFO in its place does not block.
+pub fn read_small(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
+    if !file.metadata()?.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    read_limited(&file, limit)
+}
+
+pub fn read_limited(file: &File, limit: u64) -> io::Result<Vec<u8>> {
+    let mut content = Vec::new();
+    file.take(limit + 1).read_to_end(&mut content)?;
+    match content.len() as u64 > limit {
+        true => Err(io::Error::new(io::ErrorKind::FileTooLarge, format!("it is larger than {limit} bytes"))),
+        false => Ok(content),
+    }
+}
+
+/// The file that a shell would run for `name`.
+pub fn find_program(name: &OsStr, search: &OsStr) -> Option<PathBuf> {
+    let runnable = |path: &PathBuf| path.is_file() && access(path, AccessFlags::X_OK).is_ok();
+    std::env::split_paths(search).map(|folder| folder.join(name)).find(runnable)
+}
+
+pub struct Entry {
+    pub path: PathBuf,
+    pub inode: u64,
+    pub is_dir: bool,
+    pub is_symlink: bool,
+}
+
+/// The entries of a folder whose path crosses no symlink.
+pub fn list(folder: &Path) -> nix::Result<Vec<Entry>> {
+    let mut dir = Dir::from_fd(sys::fs::open_exact(AT_FDCWD, folder, OFlag::O_RDONLY | OFlag::O_DIRECTORY)?)?;
+    let mut entries = Vec::new();
+    for entry in dir.iter() {
+        let entry = entry?;
+        let name = entry.file_name().to_bytes();
+        if name == b"." || name == b".." {
+            continue;
+        }
+        let path = paths::join(folder, name);
+        let (is_dir, is_symlink) = match entry.file_type() {
+            Some(kind) => (kind == Type::Directory, kind == Type::Symlink),
+            None => sys::fs::stat_at(AT_FDCWD, &path).map(|stat| (stat.is_dir(), stat.is_symlink()))?,
+        };
+        entries.push(Entry { path, inode: entry.ino(), is_dir, is_symlink });
+    }
+    Ok(entries)
+}
+
+/// Visits what can be seen below `root`. It enters a folder if `visit` returns true for it.
+pub fn search(root: &Path, mut visit: impl FnMut(&Entry) -> bool) {
+    let mut pending = vec![root.to_owned()];
+    while let Some(folder) = pending.pop() {
+        for entry in list(&folder).unwrap_or_default() {
+            if visit(&entry) && entry.is_dir {
+                pending.push(entry.path);
+            }
+        }
+    }
+}
+
+/// Removes a tree, also one with read-only folders.
+pub fn remove_tree(root: &Path) -> io::Result<()> {
+    fs::remove_dir_all(root).or_else(|_| {
+        search(root, |entry| {
+            entry.is_dir && fs::set_permissions(&entry.path, fs::Permissions::from_mode(0o700)).is_ok()
+        });
+        fs::remove_dir_all(root)
+    })
+}
+
+/// Writes at `length`, and moves it on. A write that fails half-way leaves nothing behind.
+pub fn append_whole(file: &File, length: &mut u64, bytes: &[u8]) -> io::Result<()> {
+    file.write_all_at(bytes, *length).inspect_err(|_| drop(file.set_len(*length)))?;
+    *length += bytes.len() as u64;
+    Ok(())
+}

@@ -1,0 +1,3 @@
+//! The session's way to hosts that it knows by name.
+
+pub mod proxy;

@@ -1,0 +1,130 @@
+//! Paths as bytes. Nothing here touches the file system.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+/// How many symlinks the kernel follows in one path.
+pub const MAX_LINKS: usize = 40;
+
+pub fn bytes(path: &Path) -> &[u8] {
+    path.as_os_str().as_bytes()
+}
+
+pub fn path(bytes: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(bytes))
+}
+
+pub fn owned(bytes: Vec<u8>) -> PathBuf {
+    OsString::from_vec(bytes).into()
+}
+
+/// The last component, or nothing for the root.
+pub fn name(path: &Path) -> &[u8] {
+    base_name(bytes(path))
+}
+
+pub fn base_name(path: &[u8]) -> &[u8] {
+    path.rsplit(|&byte| byte == b'/').next().unwrap_or(path)
+}
+
+/// What follows `root` in `path`: empty for the root itself. Both must be normal and absolute.
+pub fn below<'a>(path: &'a Path, root: &Path) -> Option<&'a [u8]> {
+    let root = bytes(root);
+    match bytes(path).strip_prefix(root)? {
+        rest if rest.is_empty() || root == b"/" => Some(rest),
+        [b'/', rest @ ..] => Some(rest),
+        _ => None,
+    }
+}
+
+pub fn within(path: &Path, root: &Path) -> bool {
+    below(path, root).is_some()
+}
+
+/// `relative` seen from `base`, with `.` and `..` folded. Exact when it crosses no symlink.
+pub fn join(base: &Path, relative: &[u8]) -> PathBuf {
+    let mut joined: Vec<u8> = Vec::with_capacity(bytes(base).len() + relative.len() + 1);
+    if !relative.starts_with(b"/") && bytes(base) != b"/" {
+        joined.extend_from_slice(bytes(base));
+    }
+    for component in relative.split(|&byte| byte == b'/') {
+        match component {
+            b"" | b"." => {}
+            b".." => joined.truncate(joined.iter().rposition(|&b| b == b'/').unwrap_or(0)),
+            name => {
+                joined.push(b'/');
+                joined.extend_from_slice(name);
+            }
+        }
+    }
+    if joined.is_empty() {
+        joined.push(b'/');
+    }
+    owned(joined)
+}
+
+/// A stack of the names in `path`, with the first on top.
+pub fn components_reversed(path: &[u8]) -> Vec<Vec<u8>> {
+    path.rsplit(|&byte| byte == b'/').filter(|name| !name.is_empty()).map(<[u8]>::to_vec).collect()
+}
+
+/// Stores a path in JSON without loss: as a string if it is UTF-8, else as an array of bytes.
+pub mod json {
+    use std::path::{Path, PathBuf};
+
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+        match path.to_str() {
+            Some(text) => serializer.serialize_str(text),
+            None => serializer.serialize_bytes(super::bytes(path)),
+        }
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PathBuf, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(untagged)]
+        enum Stored {
+            Text(String),
+            Bytes(Vec<u8>),
+        }
+        Ok(match Stored::deserialize(deserializer)? {
+            Stored::Text(text) => text.into(),
+            Stored::Bytes(bytes) => super::owned(bytes),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sibling_with_the_same_prefix_is_not_within() {
+        assert!(within(path(b"/a/b"), path(b"/a")));
+        assert!(within(path(b"/a"), path(b"/a")));
+        assert!(within(path(b"/a"), path(b"/")));
+        assert!(!within(path(b"/ab"), path(b"/a")));
+    }
+
+    #[test]
+    fn join_agrees_with_walking_a_component_at_a_time() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..2000 {
+            let parts: Vec<_> =
+                (0..random.usize(1..8)).map(|_| ["a", "b.", "..", ".", "", "..."][random.usize(..6)]).collect();
+            let relative = parts.join("/");
+            let mut expected = PathBuf::from(if relative.starts_with('/') { "/" } else { "/x/y" });
+            for part in parts {
+                match part {
+                    "" | "." => {}
+                    ".." => drop(expected.pop()),
+                    name => expected.push(name),
+                }
+            }
+            let joined = join(path(b"/x/y"), relative.as_bytes());
+            assert_eq!(bytes(&joined), bytes(&expected), "{relative}");
+        }
+    }
+}

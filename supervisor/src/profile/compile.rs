@@ -1,0 +1,208 @@
+//! Folds the profiles' grants and settings, and then the flags, into one policy.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::ensure;
+use wildmatch::WildMatch;
+
+use super::expand::Variables;
+use super::format::Text;
+use super::source::Source;
+use super::{Options, Profile, Setting, rules, surroundings};
+use crate::policy::Layer;
+use crate::policy::files::FilePolicy;
+use crate::policy::hosts::HostPattern;
+use crate::policy::path_set::{PathSet, Pattern};
+use crate::{files, paths, text};
+
+/// Reads the values of one profile, and reports a mistake at its line.
+pub struct Reader<'a> {
+    pub source: &'a Source,
+    pub variables: &'a Variables<'a>,
+}
+
+impl Reader<'_> {
+    pub fn pattern(&self, text: &Text, by_name: bool) -> anyhow::Result<Option<Pattern>> {
+        self.variables.pattern(text, by_name).map_err(|error| self.source.error(text, error))
+    }
+
+    fn text(&self, text: &Text) -> anyhow::Result<Option<Vec<u8>>> {
+        self.variables.text(text).map_err(|error| self.source.error(text, error))
+    }
+
+    pub fn add(&self, set: &mut PathSet, pattern: Pattern, text: &Text) -> anyhow::Result<()> {
+        set.add(pattern).map_err(|error| {
+            self.source.error(text, format!("{}; put a wildcard in [brackets] to mean the character", error.kind()))
+        })
+    }
+
+    /// Adds a pattern under its own spelling and under the real path of its fixed part.
+    pub fn add_with_real(&self, set: &mut PathSet, pattern: Pattern, text: &Text, grants: bool) -> anyhow::Result<()> {
+        let base = match grants {
+            true => real_grant(&pattern.base, self.variables.workspace),
+            false => files::real(&pattern.base),
+        };
+        if base != pattern.base {
+            self.add(set, Pattern { base, ..pattern.clone() }, text)?;
+        }
+        self.add(set, pattern, text)
+    }
+
+    fn grant(&self, set: &mut PathSet, texts: &[Text]) -> anyhow::Result<()> {
+        for text in texts {
+            if let Some(pattern) = self.pattern(text, false)? {
+                self.add_with_real(set, pattern, text, true)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The paths of a rule.
+    pub fn named(&self, mut set: PathSet, texts: &[Text], grants: bool) -> anyhow::Result<PathSet> {
+        for text in texts {
+            if let Some(pattern) = self.pattern(text, true)? {
+                self.add_with_real(&mut set, pattern, text, grants)?;
+            }
+        }
+        Ok(set)
+    }
+
+    fn fixed_paths(&self, texts: &[Text]) -> anyhow::Result<Vec<PathBuf>> {
+        let patterns = texts.iter().filter_map(|text| self.pattern(text, false).transpose());
+        patterns
+            .map(|found| found.map(|pattern| pattern.glob.is_none().then_some(pattern.base)))
+            .filter_map(Result::transpose)
+            .collect()
+    }
+
+    pub fn hosts(&self, texts: &[Text]) -> anyhow::Result<Vec<HostPattern>> {
+        let mut hosts = Vec::new();
+        for text in texts {
+            if let Some(host) = self.text(text)? {
+                let named = |error: String| self.source.error(text, format!("in \"{}\": {error}", **text));
+                hosts.push(String::from_utf8_lossy(&host).parse().map_err(named)?);
+            }
+        }
+        Ok(hosts)
+    }
+}
+
+/// A symlink in the workspace is untrusted, so it cannot lead a grant elsewhere.
+pub fn real_grant(path: &Path, workspace: &Path) -> PathBuf {
+    files::real_through(path, &|link| !paths::within(link, workspace))
+}
+
+pub fn compile(sources: &[Source], options: &Options, setting: &Setting<'_>) -> anyhow::Result<Profile> {
+    let variables = Variables {
+        home: &setting.places.home,
+        workspace: setting.workspace,
+        temp: setting.temp,
+        environment: &|name| std::env::var_os(name),
+    };
+    let readers: Vec<Reader<'_>> = sources.iter().map(|source| Reader { source, variables: &variables }).collect();
+    let mut profile = Profile::default();
+    profile.policy.files.workspace = setting.workspace.to_owned();
+    profile.policy.files.write.add_tree(setting.workspace.to_owned());
+    profile.policy.files.state.add_tree(setting.temp.to_owned());
+    rules::add_all(&mut profile.policy, &readers)?;
+    surroundings::add(&mut profile.policy.files, setting);
+    for reader in readers.iter().filter(|reader| reader.source.layer != Layer::Untrusted) {
+        add_settings(&mut profile, reader)?;
+    }
+    add_flags(&mut profile, options, setting.current_folder)?;
+    surroundings::protect(&mut profile.policy.files, sources, setting)?;
+    Ok(profile)
+}
+
+fn add_settings(profile: &mut Profile, reader: &Reader<'_>) -> anyhow::Result<()> {
+    let document = &reader.source.document;
+    let (granted, files) = (&document.files, &mut profile.policy.files);
+    reader.grant(&mut files.read, &granted.read)?;
+    reader.grant(&mut files.read, &granted.system)?;
+    reader.grant(&mut files.system, &granted.system)?;
+    reader.grant(&mut files.write, &granted.write)?;
+    reader.grant(&mut files.state, &granted.state)?;
+    for folder in reader.variables.workspace.ancestors().skip(1) {
+        let present = granted.above.iter().map(|name| folder.join(name)).filter(|path| path.is_file());
+        present.for_each(|path| files.read.add_tree(path));
+    }
+    if reader.source.layer != Layer::BuiltIn {
+        for (texts, writing) in [(&granted.read, false), (&granted.write, true), (&granted.state, true)] {
+            for path in reader.fixed_paths(texts)? {
+                lift(files, &path, writing, reader.source.layer);
+                lift(files, &real_grant(&path, reader.variables.workspace), writing, reader.source.layer);
+            }
+        }
+    }
+    profile.create.extend(reader.fixed_paths(&granted.create)?);
+    profile.notable = reader.named(std::mem::take(&mut profile.notable), &granted.notable, false)?;
+
+    let network = &mut profile.policy.network;
+    network.hosts.extend(reader.hosts(&document.network.allow)?);
+    for text in &document.network.sockets {
+        network.sockets.extend(reader.text(text)?.map(|name| socket(&name, reader.variables.workspace)));
+    }
+
+    profile.pass.extend(document.environment.pass.iter().map(|name| WildMatch::new(name)));
+    for (name, text) in &document.environment.set {
+        profile.set.extend(reader.text(text)?.map(|value| (name.into(), OsString::from_vec(value))));
+    }
+    for (name, text) in &document.environment.fallback {
+        if std::env::var_os(name).is_none() && reader.pattern(text, false)?.is_some_and(|folder| !folder.base.exists())
+        {
+            profile.set.insert(name.into(), reader.variables.temp.join(name.to_lowercase()).into());
+        }
+    }
+    profile.rebuildable.extend(document.undo.rebuildable.clone());
+    profile.notices.extend(document.launch.notice.clone());
+    Ok(())
+}
+
+fn add_flags(profile: &mut Profile, options: &Options, current_folder: &Path) -> anyhow::Result<()> {
+    let files = &mut profile.policy.files;
+    for (granted, writing) in [(&options.read, false), (&options.write, true)] {
+        for path in granted {
+            let spelled = current_folder.join(path);
+            let real = files::real(&spelled);
+            if !real.exists() {
+                profile.notices.push(format!("the granted path {} does not exist yet", text::path(&real)));
+            }
+            lift(files, &paths::join(current_folder, paths::bytes(path)), writing, Layer::Flags);
+            lift(files, &real, writing, Layer::Flags);
+            match (writing, paths::within(&real, Path::new("/dev"))) {
+                (false, _) => files.read.add_tree(real),
+                (true, true) => files.state.add_tree(real),
+                (true, false) => files.write.add_tree(real),
+            }
+        }
+    }
+    let network = &mut profile.policy.network;
+    network.hosts.extend(options.allow_host.iter().cloned());
+    network.sockets.extend(options.allow_socket.iter().map(|name| socket(paths::bytes(name), current_folder)));
+    for variable in &options.env {
+        ensure!(!variable.is_empty() && !variable.starts_with('='), "--env needs the name of a variable");
+        match variable.split_once('=') {
+            Some((name, value)) => drop(profile.set.insert(name.into(), value.into())),
+            None => profile.pass.push(WildMatch::new(variable)),
+        }
+    }
+    Ok(())
+}
+
+fn socket(name: &[u8], folder: &Path) -> PathBuf {
+    if name.starts_with(b"@") { paths::path(name).to_owned() } else { files::real(&folder.join(paths::path(name))) }
+}
+
+/// A grant that names a protected path itself means it. A grant of some parent folder does not.
+fn lift(files: &mut FilePolicy, path: &Path, writing: bool, layer: Layer) {
+    let rules = files.rules.iter_mut().map(|(rule, condition)| (&*rule, &mut condition.scope));
+    for (rule, scope) in rules.chain(files.mixed.iter_mut().map(|mixed| (&mixed.rule, &mut mixed.scope))) {
+        // A `.git` folder has the name of a protected file, but is only the parent of some.
+        if rule.is_lifted_by(layer) && scope.paths.contains(path) && (!path.is_dir() || !scope.parents.contains(path)) {
+            let lifted = if writing { &mut scope.writable } else { &mut scope.readable };
+            lifted.add_tree(path.to_owned());
+        }
+    }
+}

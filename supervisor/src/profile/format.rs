@@ -1,0 +1,258 @@
+//! What a profile may say. The comments here are also the help in the JSON Schema.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde::Deserialize;
+use toml::Spanned;
+
+use crate::policy::Decision;
+use crate::policy::files::Fact;
+use crate::policy::mixed::Format;
+
+pub const VERSION: u32 = 1;
+
+/// A value that knows its place in the file, for error messages.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(transparent)]
+pub struct Placed<T>(pub Spanned<T>);
+
+pub type Text = Placed<String>;
+
+impl<T> std::ops::Deref for Placed<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.get_ref()
+    }
+}
+
+impl<T: JsonSchema> JsonSchema for Placed<T> {
+    fn inline_schema() -> bool {
+        true
+    }
+
+    fn schema_name() -> Cow<'static, str> {
+        T::schema_name()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        generator.subschema_for::<T>()
+    }
+}
+
+/// A supervise profile or configuration file.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Document {
+    /// The version of this format. It is 1, also when left out.
+    pub version: Option<Placed<u32>>,
+    pub description: String,
+    /// Profiles that this one builds on, by name or path. By default, the one that the command picks.
+    pub extends: Option<Vec<Text>>,
+    /// The ids of earlier rules to switch off.
+    pub disable: Vec<Text>,
+    pub files: Files,
+    pub network: Network,
+    pub environment: Environment,
+    pub launch: Launch,
+    pub undo: Undo,
+    /// By program: the flags that take a value, so that the value is not read as a flag or a path.
+    pub value_flags: BTreeMap<String, Vec<String>>,
+    pub file_rule: Vec<FileRule>,
+    pub mixed_file: Vec<MixedFile>,
+    pub command_rule: Vec<Placed<CommandRule>>,
+    pub host_rule: Vec<HostRule>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Files {
+    /// Paths to read and run.
+    pub read: Vec<Text>,
+    /// Like `read`, for installed software. Hard links there are not traced.
+    pub system: Vec<Text>,
+    /// Names of files to read in each folder above the workspace.
+    pub above: Vec<String>,
+    /// Paths to change. Undo covers them.
+    pub write: Vec<Text>,
+    /// Paths to change that undo does not cover: caches, devices and an agent's own records.
+    pub state: Vec<Text>,
+    /// Folders to make before the start, if their parent exists.
+    pub create: Vec<Text>,
+    /// Files whose change the exit summary points out.
+    pub notable: Vec<Text>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Network {
+    /// Hosts, such as `example.com`, `*.example.com:443`, `10.0.0.0/8` or a URL.
+    pub allow: Vec<Text>,
+    /// Unix sockets of programs outside the session.
+    pub sockets: Vec<Text>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Environment {
+    /// Variables to inherit. `*` is a wildcard.
+    pub pass: Vec<String>,
+    /// Variables to set.
+    pub set: BTreeMap<String, Text>,
+    /// If the folder is missing and the variable unset, the variable points into the private temp folder.
+    pub fallback: BTreeMap<String, Text>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Launch {
+    /// Printed at the start.
+    pub notice: Option<String>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Undo {
+    /// Folders that undo skips, each with the files of which one must lie beside it.
+    pub rebuildable: BTreeMap<String, Vec<String>>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum FileAccess {
+    /// A rule that refuses reading refuses writing too.
+    Read,
+    /// A rule that allows writing allows reading too.
+    Write,
+    #[default]
+    Any,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct FileRule {
+    pub id: Text,
+    pub verdict: Decision,
+    #[serde(default)]
+    pub reason: String,
+    /// A safer way to do the same.
+    pub instead: Option<String>,
+    /// In the machine's configuration: no later layer can override or disable the rule.
+    #[serde(default)]
+    pub locked: bool,
+    /// Keeps refusals out of the exit summary. They stay in the audit trail.
+    #[serde(default)]
+    pub quiet: bool,
+    #[serde(default)]
+    pub access: FileAccess,
+    /// A name with no slash matches in any folder. A match covers all that lies below it.
+    pub paths: Vec<Text>,
+    #[serde(default)]
+    pub except: Vec<Text>,
+    /// The rule does not apply to a file of which one of these is true.
+    #[serde(default)]
+    pub unless: Vec<Fact>,
+    /// The rule applies to these programs alone.
+    #[serde(default)]
+    pub programs: Vec<String>,
+    #[serde(default)]
+    pub except_programs: Vec<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct MixedFile {
+    pub id: Text,
+    #[serde(default)]
+    pub reason: String,
+    #[serde(default)]
+    pub locked: bool,
+    pub format: Format,
+    pub paths: Vec<Text>,
+    #[serde(default)]
+    pub except: Vec<Text>,
+    #[serde(default)]
+    pub unless: Vec<Fact>,
+    /// Dotted keys that may not change, or `key=value`. `*` is a wildcard.
+    #[serde(default)]
+    pub keys: Vec<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct HostRule {
+    pub id: Text,
+    pub verdict: Decision,
+    #[serde(default)]
+    pub reason: String,
+    pub instead: Option<String>,
+    #[serde(default)]
+    pub locked: bool,
+    #[serde(default)]
+    pub quiet: bool,
+    pub hosts: Vec<Text>,
+    #[serde(default)]
+    pub programs: Vec<String>,
+    #[serde(default)]
+    pub except_programs: Vec<String>,
+}
+
+/// One word, or a list of them.
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "a string, or a list of strings")]
+pub enum Words {
+    One(String),
+    Many(Vec<String>),
+}
+
+impl Default for Words {
+    fn default() -> Self {
+        Self::Many(Vec::new())
+    }
+}
+
+impl Words {
+    pub fn as_slice(&self) -> &[String] {
+        match self {
+            Self::One(word) => std::slice::from_ref(word),
+            Self::Many(words) => words,
+        }
+    }
+}
+
+/// All the conditions that are given must hold.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct CommandRule {
+    pub id: Option<Text>,
+    pub verdict: Option<Decision>,
+    pub reason: String,
+    /// A safer way to do the same.
+    pub instead: Option<String>,
+    /// In the machine's configuration: no later layer can override or disable the rule.
+    pub locked: bool,
+    /// The program's name, or one of several. `*` is a wildcard.
+    pub program: Words,
+    /// The first operands, such as `"stash drop"`, or one of several.
+    pub subcommand: Words,
+    /// Flags that must all be given. Write the spellings of one flag as `"-f|--force"`.
+    pub flags: Words,
+    pub without_flags: Words,
+    /// Wildcards, of which an operand must match one.
+    pub arguments: Words,
+    /// Paths, in which an operand must lie once it is resolved.
+    pub paths: Vec<Text>,
+    /// A last resort: searched for in the arguments, joined by spaces.
+    pub regex: Option<Text>,
+    /// A program that led to this one.
+    pub parent: Words,
+    pub without_parent: Words,
+    /// Further conditions, of which one set must hold.
+    pub any: Vec<CommandRule>,
+    /// Commands that the rule must match. They are checked when the profile is read.
+    pub examples: Vec<Text>,
+    /// Commands that the rule must not match.
+    pub counterexamples: Vec<Text>,
+}

@@ -1,0 +1,175 @@
+//! Finds and parses the files that make up a policy, in the order in which they apply.
+
+use std::borrow::Cow;
+use std::fmt::Display;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow, bail};
+
+use super::format::{Document, Placed, VERSION};
+use crate::policy::Layer;
+use crate::state::Places;
+use crate::{files, paths, text};
+
+pub const MAX_SIZE: u64 = 1 << 20;
+const MAX_DEPTH: usize = 16;
+
+pub struct Source {
+    /// The path, or the name of a built-in profile.
+    pub name: String,
+    pub file: Option<PathBuf>,
+    pub layer: Layer,
+    pub text: Cow<'static, str>,
+    pub document: Document,
+}
+
+impl Source {
+    pub fn parse(name: String, file: Option<PathBuf>, layer: Layer, text: Cow<'static, str>) -> anyhow::Result<Self> {
+        let mut source = Self { name, file, layer, text, document: Document::default() };
+        source.document = toml::from_str(&source.text)
+            .map_err(|error| source.error_at(error.span().map_or(0, |span| span.start), explain(error.message())))?;
+        match &source.document.version {
+            Some(version) if **version != VERSION => {
+                Err(source.error(version, format!("this supervise reads only `version = {VERSION}`; upgrade it")))
+            }
+            _ => Ok(source),
+        }
+    }
+
+    /// `None` if there is no such file.
+    pub fn read(path: &Path, layer: Layer) -> anyhow::Result<Option<Self>> {
+        let name = text::path(path);
+        let content = match files::read_small(path, MAX_SIZE) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            other => other.with_context(|| format!("cannot read {name}"))?,
+        };
+        let text = String::from_utf8(content).map_err(|error| {
+            let line = line_at(error.as_bytes(), error.utf8_error().valid_up_to());
+            anyhow!("{name}:{line}: this is not UTF-8; save the file as UTF-8")
+        })?;
+        Self::parse(name, Some(files::real(path)), layer, text.into()).map(Some)
+    }
+
+    pub fn error<T>(&self, at: &Placed<T>, message: impl Display) -> anyhow::Error {
+        self.error_at(at.0.span().start, message)
+    }
+
+    fn error_at(&self, offset: usize, message: impl Display) -> anyhow::Error {
+        let line = line_at(self.text.as_bytes(), offset);
+        anyhow!("{}:{line}: {}", self.name, text::escape(message.to_string().as_bytes()))
+    }
+}
+
+fn line_at(content: &[u8], offset: usize) -> usize {
+    content.iter().take(offset).filter(|&&byte| byte == b'\n').count() + 1
+}
+
+/// `; did you mean ...?`, if one of `known` is close to `wrong`.
+pub fn suggestion<'a>(wrong: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    let scored = known.into_iter().map(|name| (strsim::jaro_winkler(wrong, name), name));
+    match scored.max_by(|a, b| a.0.total_cmp(&b.0)) {
+        Some((score, name)) if score > 0.8 => format!("; did you mean `{name}`?"),
+        _ => String::new(),
+    }
+}
+
+/// Serde's message, in the words of someone who edits TOML.
+fn explain(message: &str) -> String {
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    let hint = match quoted.next() {
+        Some(wrong) if message.starts_with("unknown ") => suggestion(wrong, quoted),
+        Some(_) if message.starts_with("missing field") => "; add it to this table".to_owned(),
+        _ => String::new(),
+    };
+    let message = message.replace("unknown field", "unknown key").replace("missing field", "missing key");
+    message.replace("unknown variant", "unknown value").replace("a sequence", "a list in [brackets]") + &hint
+}
+
+/// Gathers profiles, each after those that it extends.
+pub struct Sources<'a> {
+    places: &'a Places,
+    command: String,
+    pub list: Vec<Source>,
+    open: Vec<String>,
+}
+
+impl<'a> Sources<'a> {
+    pub fn new(places: &'a Places, command: Option<&Path>) -> Self {
+        let name = command.and_then(|command| str::from_utf8(paths::name(command)).ok());
+        Self { places, command: name.unwrap_or("default").to_owned(), list: Vec::new(), open: Vec::new() }
+    }
+
+    /// Adds the profile that has the command's name, else `default`.
+    pub fn add_picked(&mut self) -> anyhow::Result<()> {
+        let is_agent = supervise_profiles::AGENTS.iter().any(|(agent, _)| *agent == self.command);
+        let name = if is_agent || self.file_named(&self.command).is_some() { &self.command } else { "default" };
+        let source = self.named(name)?;
+        self.add_inheriting(source)
+    }
+
+    /// `reference` is a name, or a path from `folder`. A file given by path belongs to `layer`.
+    pub fn add_profile(&mut self, reference: &str, folder: &Path, layer: Layer) -> anyhow::Result<()> {
+        let source = if reference.contains('/') || reference.ends_with(".toml") {
+            let path =
+                reference.strip_prefix("~/").map_or_else(|| folder.join(reference), |rest| self.places.home.join(rest));
+            Source::read(&path, layer)?.with_context(|| format!("the profile {} does not exist", text::path(&path)))?
+        } else {
+            self.named(reference)?
+        };
+        self.add_inheriting(source)
+    }
+
+    fn add_inheriting(&mut self, source: Source) -> anyhow::Result<()> {
+        let inherits = source.file.is_some() && source.document.extends.is_none();
+        self.add(source, inherits)
+    }
+
+    /// A configuration file adds to whichever profile is in use.
+    pub fn add_configuration(&mut self, source: Option<Source>) -> anyhow::Result<()> {
+        source.map_or(Ok(()), |source| self.add(source, false))
+    }
+
+    fn add(&mut self, source: Source, inherits: bool) -> anyhow::Result<()> {
+        if self.list.iter().any(|known| known.name == source.name) {
+            return Ok(());
+        }
+        if self.open.contains(&source.name) || self.open.len() >= MAX_DEPTH {
+            bail!("{} extends itself, or more than {MAX_DEPTH} profiles in a row", source.name);
+        }
+        self.open.push(source.name.clone());
+        if inherits {
+            self.add_picked()?;
+        }
+        let folder = source.file.as_deref().and_then(Path::parent).unwrap_or(Path::new("/"));
+        for parent in source.document.extends.iter().flatten() {
+            self.add_profile(parent, folder, source.layer)
+                .map_err(|error| source.error(parent, format!("{error:#}")))?;
+        }
+        self.open.pop();
+        self.list.push(source);
+        Ok(())
+    }
+
+    /// A profile that shadows another of its name finds that one when it extends the name.
+    fn file_named(&self, name: &str) -> Option<(PathBuf, Layer)> {
+        let files = folders(self.places).map(|(folder, layer)| (folder.join(format!("{name}.toml")), layer));
+        files.into_iter().find(|(path, _)| !self.open.contains(&text::path(path)) && path.symlink_metadata().is_ok())
+    }
+
+    fn named(&self, name: &str) -> anyhow::Result<Source> {
+        if let Some((path, layer)) = self.file_named(name) {
+            return Source::read(&path, layer)?.with_context(|| format!("{} leads nowhere", text::path(&path)));
+        }
+        let Some(content) = supervise_profiles::find(name) else {
+            let hint = suggestion(name, supervise_profiles::all().map(|(name, _)| name));
+            bail!("there is no profile `{}` (see `supervise profile list`){hint}", text::escape(name.as_bytes()));
+        };
+        Source::parse(name.to_owned(), None, Layer::BuiltIn, content.into())
+    }
+}
+
+/// Where named profiles are looked for, before the built-in ones.
+pub fn folders(places: &Places) -> [(PathBuf, Layer); 2] {
+    [(places.config.join("profiles"), Layer::User), (places.machine.join("profiles"), Layer::Machine)]
+}

@@ -1,0 +1,109 @@
+//! One `supervise -- COMMAND`, from its start to its summary.
+
+mod run;
+mod signals;
+mod summary;
+pub mod tasks;
+mod tracer;
+
+use std::net::SocketAddr;
+
+use nix::errno::Errno;
+use parking_lot::Mutex;
+pub use run::{Request, run};
+use rustc_hash::FxHashMap;
+pub use summary::say;
+use tasks::{Caller, Tasks};
+
+use crate::audit::{Entry, Refusal, Trail};
+use crate::confine::filter::Filter;
+use crate::confine::kernel::Kernel;
+use crate::policy::{self, Action, Decision, Policy, Rule, Verdict};
+use crate::text;
+
+/// The exit status when supervise itself fails, or refuses to start.
+pub const FAILED: u8 = 125;
+/// How much of a command line the trail keeps.
+const MAX_TARGET: usize = 8192;
+
+/// What the broker, the tracer and the proxy share.
+pub struct Session {
+    pub kernel: Kernel,
+    pub filter: Filter,
+    pub policy: Policy,
+    pub trail: Trail,
+    pub tasks: Mutex<Tasks>,
+    pub proxy: SocketAddr,
+    /// Who is about to reach the proxy from which address. It serves nobody else.
+    pub proxy_clients: Mutex<FxHashMap<SocketAddr, Caller>>,
+    /// Held while a call is answered. A stop of the supervisor in mid-answer would lose the result.
+    pub answering: Mutex<()>,
+}
+
+impl Session {
+    /// Judges an action, and records it.
+    pub fn admit(&self, caller: &Caller, call: &'static str, action: &Action<'_>) -> nix::Result<()> {
+        self.enforce(caller, call, action, &policy::decide(&self.policy, action))
+    }
+
+    /// The one place where a verdict becomes an effect. What cannot be recorded does not happen.
+    pub fn enforce(
+        &self,
+        caller: &Caller,
+        call: &'static str,
+        action: &Action<'_>,
+        verdict: &Verdict<'_>,
+    ) -> nix::Result<()> {
+        let entry = entry(caller, call, action.name(), action.target(), verdict, || action.flag());
+        tracing::debug!(entry.pid, %entry.call, entry.target, %entry.verdict, %entry.rule);
+        match self.trail.record(entry) {
+            Ok(()) if verdict.allows() => Ok(()),
+            Err(_) if verdict.allows() => Err(Errno::EIO),
+            _ => Err(Errno::EACCES),
+        }
+    }
+
+    /// Records a refusal by a rule that no profile can change.
+    pub fn refuse(&self, caller: &Caller, call: &'static str, action: &'static str, target: String, rule: &Rule) {
+        // The action is refused either way, and the summary tells of a trail that failed.
+        let _ = self.trail.record(entry(caller, call, action, target, &rule.into(), || None));
+    }
+}
+
+/// Ends the supervisor, and with it every process that it traces.
+pub fn abort(reason: &str) -> ! {
+    say(&format!("{reason}; the session is ended"));
+    std::process::exit(FAILED.into())
+}
+
+pub fn entry(
+    caller: &Caller,
+    call: &'static str,
+    action: &'static str,
+    target: String,
+    verdict: &Verdict<'_>,
+    flag: impl FnOnce() -> Option<String>,
+) -> Entry {
+    let rule = verdict.rule;
+    let refusal = (!verdict.allows()).then(|| {
+        let mut reason = rule.reason.to_string();
+        if let Some(detail) = &verdict.detail {
+            reason = format!("{reason} ({})", text::shorten(detail, MAX_TARGET));
+        }
+        if rule.decision == Decision::Review {
+            reason.push_str(", and nobody could be asked to approve it");
+        }
+        let instead = rule.instead.as_ref().map(|instead| text::escape(instead.as_bytes()));
+        Refusal { reason, permit: rule.remedy(flag()), instead, quiet: rule.quiet }
+    });
+    Entry {
+        pid: caller.pid.as_raw(),
+        exe: text::path(&caller.image.file),
+        action: action.into(),
+        call: call.into(),
+        target: if target.len() > MAX_TARGET { text::shorten(&target, MAX_TARGET) } else { target },
+        verdict: rule.decision,
+        rule: rule.id.clone(),
+        refusal,
+    }
+}

@@ -1,0 +1,203 @@
+//! Sets a session up, runs it, and clears up after it.
+
+use std::collections::BTreeMap;
+use std::ffi::{CString, OsString};
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::fd::AsFd;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc};
+use std::thread;
+
+use anyhow::{Context, bail, ensure};
+use nix::errno::Errno;
+use nix::sys::prctl;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::unistd::Pid;
+use parking_lot::Mutex;
+
+use super::tasks::{Caller, Image};
+use super::tracer::{self, Ending};
+use super::{Session, signals, summary};
+use crate::audit::Trail;
+use crate::broker::{Broker, Outside};
+use crate::confine::filter::Filter;
+use crate::confine::kernel::{self, Kernel};
+use crate::confine::table::Mode;
+use crate::confine::{Reads, landlock};
+use crate::policy::Rule;
+use crate::profile::{Options, Profile, Setting};
+use crate::repository::Repository;
+use crate::snapshot::{self, Rebuildable, Recorder};
+use crate::state::{Places, SessionFolder};
+use crate::sys::launch::{self, Plan};
+use crate::{files, net, sys, text};
+
+static LIFE_CYCLE: Rule = Rule::allow("session", "");
+
+pub struct Request<'a> {
+    pub places: &'a Places,
+    pub workspace: &'a Path,
+    pub options: &'a Options,
+    pub reads: Reads,
+    pub quiet: bool,
+    pub command: &'a [OsString],
+}
+
+/// The session's private temp folder, removed with all that it holds.
+struct Temp(PathBuf);
+
+impl Temp {
+    fn create() -> anyhow::Result<Self> {
+        let mut builder = tempfile::Builder::new();
+        let made = builder.prefix("supervise-").permissions(std::fs::Permissions::from_mode(0o700)).tempdir();
+        Ok(Self(files::real(&made.context("cannot make a temp folder; set TMPDIR to a writable folder")?.keep())))
+    }
+}
+
+impl Drop for Temp {
+    fn drop(&mut self) {
+        if let Err(error) = files::remove_tree(&self.0) {
+            summary::say(&format!("cannot remove {}: {error}", text::path(&self.0)));
+        }
+    }
+}
+
+/// Returns the exit status.
+pub fn run(request: &Request<'_>) -> anyhow::Result<u8> {
+    ensure!(
+        !sys::notify::already_supervised(),
+        "this is already a supervised session, and the kernel allows one supervisor; run the command directly"
+    );
+    std::panic::set_hook(Box::new(|panic| super::abort(&format!("internal error: {panic}"))));
+    let kernel = Kernel::probe()?;
+    kernel::drop_capabilities().context("cannot drop capabilities")?;
+    sys::fs::withhold_inherited_descriptors()?;
+    let signal_mask = signals::block()?;
+    let name = &request.command[0];
+    let Some(program) = find(name) else {
+        summary::say(&format!("{}: command not found", text::word(name.as_bytes())));
+        return Ok(127);
+    };
+
+    let current_folder = std::env::current_dir().context("cannot find the current folder")?;
+    let (temp, repository) = (Temp::create()?, Repository::around(request.workspace));
+    let setting = Setting {
+        places: request.places,
+        workspace: request.workspace,
+        current_folder: &current_folder,
+        temp: &temp.0,
+        repository: repository.as_ref(),
+        program: Some(&current_folder.join(&program)),
+    };
+    let profile = Profile::load(request.options, &setting)?;
+    // One that cannot be made is a grant of a missing path, which weakens nothing.
+    profile.create.iter().for_each(|folder| _ = nix::unistd::mkdir(folder, nix::sys::stat::Mode::S_IRWXU));
+    announce(request, &profile);
+
+    let words: Vec<Vec<u8>> = request.command.iter().map(|word| word.as_bytes().to_vec()).collect();
+    let command_line = text::shorten(&text::command_line(&words), 1000);
+    let folder = SessionFolder::create(request.places, request.workspace, command_line.clone(), None)?;
+    let layers = landlock::build(kernel, &profile.policy, request.reads, &folder.path)?;
+    let proxy = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen on loopback for the proxy")?;
+    let environment = environment(&profile, &temp.0, &proxy)?;
+    let session = Arc::new(Session {
+        kernel,
+        filter: Filter::new(Mode { reads: request.reads, scoped_signals: kernel.scopes_signals() })?,
+        policy: profile.policy,
+        trail: Trail::create(&folder.path, &folder.record.id)?,
+        tasks: Mutex::default(),
+        proxy: proxy.local_addr()?,
+        proxy_clients: Mutex::default(),
+        answering: Mutex::default(),
+    });
+    let own_image = || Image { file: std::env::current_exe().unwrap_or_default(), ..Image::default() };
+    let supervisor = Caller { pid: Pid::this(), image: Arc::new(own_image()), umask: 0 };
+    let mark = |action: &'static str, target: String| {
+        session.trail.record(super::entry(&supervisor, "session", action, target, &(&LIFE_CYCLE).into(), || None))
+    };
+    mark("start", command_line).context("cannot write the audit trail")?;
+    net::proxy::start(session.clone(), proxy)?;
+    let recorder = Recorder::create(&folder.path)?;
+    let outside = Outside::start(layers.loose)?;
+    let broker = Broker::new(session.clone(), recorder, Rebuildable::new(profile.rebuildable), repository, outside)?;
+
+    let plan = Plan {
+        program: &CString::new(program.into_os_string().into_vec())?,
+        arguments: &words.into_iter().map(CString::new).collect::<Result<Vec<_>, _>>()?,
+        environment: &environment,
+        ruleset: layers.session.as_fd(),
+        filter: &session.filter.program()?,
+        signal_mask,
+    };
+    prctl::set_child_subreaper(true)?;
+    let (started, root) = mpsc::channel::<Pid>();
+    let forwarding = session.clone();
+    thread::Builder::new().spawn(move || root.recv().map(|root| signals::forward(&forwarding, root)))?;
+    let confined = || -> anyhow::Result<(Ending, Option<Errno>)> {
+        layers.outer.apply()?;
+        let (child, listener) = launch::launch(&plan)?;
+        session.tasks.lock().begin(child.pid, own_image());
+        // Only now, because the command must not inherit either.
+        prctl::set_dumpable(false)?;
+        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+        let serving = broker.serve(listener)?;
+        started.send(child.pid)?;
+        let ending = tracer::follow(&session, child.pid)?;
+        serving.close();
+        Ok((ending, child.exec_error()))
+    };
+    let Ok(result) = thread::scope(|scope| scope.spawn(confined).join()) else { bail!("the tracer failed") };
+    let (ending, exec_error) = result?;
+
+    let status = match (ending, exec_error) {
+        (_, Some(error)) => {
+            summary::say(&format!("cannot run {}: {}", text::word(name.as_bytes()), error.desc()));
+            if error == Errno::ENOENT { 127 } else { 126 }
+        }
+        (Ending::Exited(code), None) => code as u8,
+        (Ending::Killed(signal), None) => 128 + signal as u8,
+    };
+    let changes = snapshot::finish(&folder.path);
+    let _ = mark("end", format!("exit status {status}"));
+    summary::print(&session, changes, &profile.notable, request.quiet && exec_error.is_none());
+    Ok(status)
+}
+
+fn find(name: &OsString) -> Option<PathBuf> {
+    match name.as_bytes().contains(&b'/') {
+        true => Some(name.into()),
+        false => files::find_program(name, &std::env::var_os("PATH").unwrap_or("/usr/local/bin:/usr/bin:/bin".into())),
+    }
+}
+
+fn announce(request: &Request<'_>, profile: &Profile) {
+    // A weaker promise is told even with `--quiet`.
+    if request.reads == Reads::Kernel {
+        summary::say(
+            "--reads kernel: secrets in the workspace can be read, and host names resolve only through the proxy",
+        );
+    }
+    if !request.quiet {
+        profile.notices.iter().for_each(|notice| summary::say(&text::escape(notice.as_bytes())));
+    }
+}
+
+fn environment(profile: &Profile, temp: &Path, proxy: &TcpListener) -> anyhow::Result<Vec<CString>> {
+    let mut variables: BTreeMap<OsString, OsString> = profile.environment();
+    let url = format!("http://{}", proxy.local_addr()?);
+    for (name, value) in [("HTTP_PROXY", url.as_str()), ("HTTPS_PROXY", &url), ("NO_PROXY", "localhost,127.0.0.1,::1")]
+    {
+        variables.insert(name.into(), value.into());
+        variables.insert(name.to_lowercase().into(), value.into());
+    }
+    variables.insert("TMPDIR".into(), temp.into());
+    // Root has no capability here, and tar would fail to give files away.
+    if nix::unistd::geteuid().is_root() {
+        variables.entry("TAR_OPTIONS".into()).or_insert("--no-same-owner".into());
+    }
+    let joined = |(name, value): (OsString, OsString)| CString::new([name.as_bytes(), value.as_bytes()].join(&b'='));
+    variables.into_iter().map(joined).collect::<Result<_, _>>().context("an environment variable holds a NUL byte")
+}

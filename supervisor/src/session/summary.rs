@@ -1,0 +1,85 @@
+//! What the user reads on stderr when a session ends.
+
+use std::io::Write;
+use std::path::Path;
+
+use super::Session;
+use crate::audit::Entry;
+use crate::policy::path_set::PathSet;
+use crate::snapshot::{Change, Kind, git_folder_of};
+use crate::text;
+
+/// How many paths, and how many targets of one rule, are named.
+const SHOWN_CHANGES: usize = 8;
+const SHOWN_TARGETS: usize = 4;
+
+/// A closed stderr is no reason to fail.
+pub fn say(line: &str) {
+    let _ = writeln!(std::io::stderr(), "supervise: {line}");
+}
+
+pub fn print(session: &Session, changes: anyhow::Result<Vec<Change>>, notable: &PathSet, quiet: bool) {
+    if let Some(error) = session.trail.failure() {
+        say(&format!("the audit trail could not be written ({error}), so some actions were refused"));
+    }
+    let changes = changes.inspect_err(|error| say(&format!("cannot list the changes: {error:#}")));
+    if quiet {
+        return;
+    }
+    let workspace = &session.policy.files.workspace;
+    let parts =
+        [changed(&changes.unwrap_or_default(), workspace, notable), refused(&session.trail.refusals(), workspace)];
+    parts.into_iter().flatten().for_each(|lines| say(&lines.join("\n")));
+}
+
+fn changed(changes: &[Change], workspace: &Path, notable: &PathSet) -> Option<Vec<String>> {
+    let (in_git, plain): (Vec<&Change>, Vec<&Change>) =
+        changes.iter().partition(|change| git_folder_of(&change.path).is_some());
+    // A folder is worth a line only when no other change shows it.
+    let leaves = plain
+        .iter()
+        .enumerate()
+        .filter(|(index, change)| !plain.get(index + 1).is_some_and(|next| next.path.starts_with(&change.path)));
+    let mut plain: Vec<&Change> = leaves.map(|(_, change)| *change).collect();
+    let what = match (plain.len(), in_git.is_empty()) {
+        (0, true) => return None,
+        (0, false) => "git's own files".to_owned(),
+        (count, true) => text::count(count, "file"),
+        (count, false) => format!("{} and git's own files", text::count(count, "file")),
+    };
+    let runs_later = |change: &Change| change.kind != Kind::Deleted && notable.contains(&change.path);
+    plain.sort_by_cached_key(|change| !runs_later(change));
+    let mut lines = vec![format!("{what} changed; `supervise undo` takes it back")];
+    for change in plain.iter().take(SHOWN_CHANGES) {
+        let note = if runs_later(change) { "  (can run later: check it)" } else { "" };
+        lines.push(format!("  {:8} {}{note}", change.kind, text::relative(&change.path, workspace)));
+    }
+    lines.extend(more(plain.len(), SHOWN_CHANGES, "  "));
+    Some(lines)
+}
+
+fn more(total: usize, shown: usize, indent: &str) -> Option<String> {
+    (total > shown).then(|| format!("{indent}and {} more", total - shown))
+}
+
+fn refused(refusals: &[(Entry, usize)], workspace: &Path) -> Option<Vec<String>> {
+    let total: usize = refusals.iter().map(|(_, count)| count).sum();
+    let mut lines = vec![format!("{} refused; `supervise log` has the details", text::count(total, "action"))];
+    let inside = format!("{}/", text::path(workspace));
+    let mut done: Vec<&str> = Vec::new();
+    for (first, _) in refusals {
+        let Some(refusal) = first.refusal.as_ref().filter(|_| !done.contains(&&*first.rule)) else { continue };
+        done.push(&first.rule);
+        lines.push(format!("  rule {}: {}", first.rule, text::shorten(&refusal.reason, 300)));
+        let same: Vec<&(Entry, usize)> = refusals.iter().filter(|(entry, _)| entry.rule == first.rule).collect();
+        for (entry, count) in same.iter().take(SHOWN_TARGETS) {
+            let target = entry.target.strip_prefix(&inside).unwrap_or(&entry.target);
+            let times = if *count > 1 { format!(" ({count} times)") } else { String::new() };
+            lines.push(format!("    {} {}{times}", entry.action, text::shorten(target, 160)));
+        }
+        lines.extend(more(same.len(), SHOWN_TARGETS, "    "));
+        lines.extend(refusal.instead.iter().map(|instead| format!("    instead: {instead}")));
+        lines.push(format!("    to permit: {}", refusal.permit));
+    }
+    (total > 0).then_some(lines)
+}

@@ -1,0 +1,157 @@
+//! Who belongs to the session, and what each of them runs.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use bstr::ByteSlice;
+use nix::unistd::Pid;
+use rustc_hash::FxHashMap;
+
+use crate::sys::fs::FileId;
+
+/// A program that was judged and loaded.
+#[derive(Debug, Default)]
+pub struct Image {
+    pub file: PathBuf,
+    pub names: Vec<Vec<u8>>,
+    /// The names of the programs that led to it, each once.
+    pub ancestors: Vec<Vec<u8>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Caller {
+    pub pid: Pid,
+    pub image: Arc<Image>,
+    pub umask: u32,
+}
+
+/// What an exec that was allowed must have loaded.
+pub struct Expected {
+    pub file: FileId,
+    /// As `/proc/PID/cmdline` shows it.
+    pub command_line: Vec<u8>,
+    /// The working folder, if the verdict depended on it.
+    pub folder: Option<PathBuf>,
+    pub image: Arc<Image>,
+}
+
+struct Thread {
+    pid: Pid,
+    expected: Option<Expected>,
+    /// The broker gave up a wait for it, so that its signal handler decides on the restart.
+    cancelled: bool,
+}
+
+pub struct Tasks {
+    tracer: Pid,
+    threads: FxHashMap<Pid, Thread>,
+    processes: FxHashMap<Pid, Caller>,
+}
+
+/// `/proc/TID/status`. The name in it is escaped, so it cannot forge a line.
+pub struct Status(Vec<u8>);
+
+impl Status {
+    pub fn of(tid: Pid) -> Option<Self> {
+        let mut content = Vec::with_capacity(4096);
+        File::open(format!("/proc/{tid}/status")).ok()?.take(1 << 20).read_to_end(&mut content).ok()?;
+        Some(Self(content))
+    }
+
+    fn field(&self, name: &str) -> Option<&str> {
+        let value =
+            ByteSlice::lines(&self.0[..]).find_map(|line| line.strip_prefix(name.as_bytes())?.strip_prefix(b":"))?;
+        str::from_utf8(value.trim_ascii()).ok()
+    }
+
+    pub fn pid(&self, name: &str) -> Option<Pid> {
+        self.field(name)?.parse().ok().map(Pid::from_raw)
+    }
+
+    pub fn number(&self, name: &str, radix: u32) -> Option<u64> {
+        u64::from_str_radix(self.field(name)?, radix).ok()
+    }
+}
+
+impl Default for Tasks {
+    fn default() -> Self {
+        Self { tracer: Pid::from_raw(-1), threads: FxHashMap::default(), processes: FxHashMap::default() }
+    }
+}
+
+impl Tasks {
+    /// Call it on the tracer's thread.
+    pub fn begin(&mut self, root: Pid, image: Image) {
+        self.tracer = nix::unistd::gettid();
+        self.add(root, Arc::new(image));
+    }
+
+    /// Takes in a tracee at its first stop, which comes before it runs.
+    pub fn notice(&mut self, tid: Pid) {
+        if !self.threads.contains_key(&tid) {
+            self.add(tid, Arc::default());
+        }
+    }
+
+    fn add(&mut self, tid: Pid, unknown: Arc<Image>) {
+        let Some(status) = Status::of(tid) else { return };
+        let Some(pid) = status.pid("Tgid") else { return };
+        self.threads.insert(tid, Thread { pid, expected: None, cancelled: false });
+        if pid == tid {
+            let parent = status.pid("PPid").and_then(|parent| self.processes.get(&parent));
+            let image = parent.map_or(unknown, |parent| parent.image.clone());
+            let umask = status.number("Umask", 8).unwrap_or(0o077) as u32;
+            self.processes.insert(pid, Caller { pid, image, umask });
+        }
+    }
+
+    pub fn remove(&mut self, tid: Pid) {
+        self.threads.remove(&tid);
+        self.processes.remove(&tid);
+    }
+
+    pub fn caller(&self, tid: Pid) -> Option<Caller> {
+        self.processes.get(&self.threads.get(&tid)?.pid).cloned()
+    }
+
+    pub fn processes(&self) -> Vec<Pid> {
+        self.processes.keys().copied().collect()
+    }
+
+    /// Also true of a task that is too new for the table, or that has ended and waits for its parent.
+    pub fn is_member(&self, tid: Pid) -> bool {
+        self.threads.contains_key(&tid)
+            || Status::of(tid).is_some_and(|status| {
+                status.pid("TracerPid") == Some(self.tracer)
+                    || status.pid("PPid").is_some_and(|parent| self.processes.contains_key(&parent))
+            })
+    }
+
+    pub fn set_umask(&mut self, pid: Pid, umask: u32) {
+        self.processes.entry(pid).and_modify(|process| process.umask = umask);
+    }
+
+    pub fn expect(&mut self, tid: Pid, expected: Expected) {
+        if let Some(thread) = self.threads.get_mut(&tid) {
+            thread.expected = Some(expected);
+        }
+    }
+
+    /// An exec gives the thread `former` the id `pid` of its process.
+    pub fn take_expected(&mut self, former: Pid, pid: Pid) -> Option<Expected> {
+        let expected = self.threads.remove(&former)?.expected;
+        self.threads.insert(pid, Thread { pid, expected: None, cancelled: false });
+        expected
+    }
+
+    pub fn set_image(&mut self, pid: Pid, image: Arc<Image>) {
+        self.processes.entry(pid).and_modify(|process| process.image = image);
+    }
+
+    /// Returns the earlier value.
+    pub fn set_cancelled(&mut self, tid: Pid, cancelled: bool) -> bool {
+        self.threads.get_mut(&tid).is_some_and(|thread| std::mem::replace(&mut thread.cancelled, cancelled))
+    }
+}

@@ -1,0 +1,104 @@
+//! Follows every process of the session, and checks what each exec loaded.
+
+use std::fs;
+use std::path::PathBuf;
+
+use nix::errno::Errno;
+use nix::fcntl::AT_FDCWD;
+use nix::sys::ptrace;
+use nix::unistd::Pid;
+
+use super::tasks::Expected;
+use super::{Session, signals};
+use crate::policy::Rule;
+use crate::policy::rule::Permit;
+use crate::sys::trace::{self, Event};
+use crate::{sys, text};
+
+static SWAPPED: Rule =
+    Rule::block("exec-swapped", "the kernel loaded something other than what was judged", Permit::Never);
+
+#[derive(Clone, Copy, Debug)]
+pub enum Ending {
+    Exited(i32),
+    Killed(i32),
+}
+
+/// Returns how `root` ended, once no process of the session is left.
+pub fn follow(session: &Session, root: Pid) -> anyhow::Result<Ending> {
+    let (mut ending, mut stopped_by) = (None, None);
+    loop {
+        // Before we stop too, the other members must be let into their own stops.
+        let (tid, event) = match trace::wait(stopped_by.is_none()) {
+            Ok(Some(found)) => found,
+            Ok(None) => {
+                stopped_by.take().into_iter().for_each(|signal| signals::stop_with(session, root, signal));
+                continue;
+            }
+            Err(Errno::EINTR) => continue,
+            Err(error) => return ending.filter(|_| error == Errno::ECHILD).ok_or(error.into()),
+        };
+        // Each request below fails only if the tracee was killed meanwhile, and then its end comes next.
+        let _ = match event {
+            Event::Exited(_) | Event::Killed(_) => {
+                let mut tasks = session.tasks.lock();
+                tasks.remove(tid);
+                if tid == root && ending.is_none() {
+                    ending = Some(match event {
+                        Event::Killed(signal) => Ending::Killed(signal),
+                        Event::Exited(code) => Ending::Exited(code),
+                        _ => unreachable!(),
+                    });
+                    stopped_by = None;
+                    tasks.processes().into_iter().for_each(|pid| _ = sys::process::signal(pid, libc::SIGKILL));
+                }
+                Ok(())
+            }
+            _ if ending.is_some() => sys::process::signal(tid, libc::SIGKILL),
+            Event::Woken => {
+                session.tasks.lock().notice(tid);
+                stopped_by = stopped_by.filter(|_| tid != root);
+                trace::resume(tid, 0)
+            }
+            Event::GroupStop(signal) => {
+                session.tasks.lock().notice(tid);
+                stopped_by = if tid == root { Some(signal) } else { stopped_by };
+                trace::listen(tid)
+            }
+            Event::Forked => trace::resume(tid, 0),
+            Event::Signal(signal) => {
+                if !session.tasks.lock().set_cancelled(tid, false) {
+                    let _ = trace::restart_interrupted(tid, |number, args| session.filter.traps(number, args));
+                }
+                trace::resume(tid, signal)
+            }
+            Event::Execed => after_exec(session, tid),
+        };
+    }
+}
+
+/// The new program has not run yet, and no other thread is left to change its arguments.
+fn after_exec(session: &Session, pid: Pid) -> nix::Result<()> {
+    let former = Pid::from_raw(ptrace::getevent(pid)? as i32);
+    let expected = session.tasks.lock().take_expected(former, pid);
+    if let Some(expected) = expected.filter(|expected| was_loaded(pid, expected)) {
+        session.tasks.lock().set_image(pid, expected.image);
+        return trace::resume(pid, 0);
+    }
+    let loaded = fs::read_link(format!("/proc/{pid}/exe"));
+    // A process that someone else has just killed is no longer stopped, and has swapped nothing.
+    let is_stopped = ptrace::getevent(pid).is_ok();
+    let caller = session.tasks.lock().caller(pid);
+    if let Some(caller) = caller.filter(|_| is_stopped) {
+        session.refuse(&caller, "execve", "exec", text::path(&loaded.unwrap_or_default()), &SWAPPED);
+    }
+    sys::process::signal(pid, libc::SIGKILL)
+}
+
+fn was_loaded(pid: Pid, expected: &Expected) -> bool {
+    let in_folder =
+        |folder: &PathBuf| fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|current| current == *folder);
+    sys::fs::stat_following(AT_FDCWD, format!("/proc/{pid}/exe").as_str()).is_ok_and(|stat| stat.id == expected.file)
+        && fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line == expected.command_line)
+        && expected.folder.as_ref().is_none_or(in_folder)
+}

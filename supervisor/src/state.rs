@@ -1,0 +1,135 @@
+//! Where supervise keeps things, and the folder that each session has there.
+
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::{Context, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::{files, paths, text};
+
+const VERSION: u32 = 1;
+const RECORD: &str = "session.json";
+
+/// All real paths.
+#[derive(Clone, Debug)]
+pub struct Places {
+    pub home: PathBuf,
+    pub machine: PathBuf,
+    pub config: PathBuf,
+    pub state: PathBuf,
+}
+
+impl Places {
+    pub fn find() -> anyhow::Result<Self> {
+        let home = std::env::home_dir().filter(|home| home.is_absolute());
+        let home = files::real(&home.context("cannot find the home folder; set HOME to an absolute path")?);
+        let ours = |variable: &str, default: &str| {
+            let set = std::env::var_os(variable).map(PathBuf::from).filter(|folder| folder.is_absolute());
+            files::real(&set.unwrap_or_else(|| home.join(default)).join("supervise"))
+        };
+        Ok(Self {
+            machine: files::real(Path::new("/etc/supervise")),
+            config: ours("XDG_CONFIG_HOME", ".config"),
+            state: ours("XDG_STATE_HOME", ".local/state"),
+            home,
+        })
+    }
+
+    fn sessions(&self) -> PathBuf {
+        self.state.join("sessions")
+    }
+}
+
+pub fn private_folder(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+pub fn private_file(path: &Path) -> io::Result<File> {
+    OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Record {
+    v: u32,
+    pub id: String,
+    pub started: String,
+    #[serde(with = "paths::json")]
+    pub workspace: PathBuf,
+    pub command: String,
+    /// The session that this one undid.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub undoes: Option<String>,
+}
+
+pub struct SessionFolder {
+    pub path: PathBuf,
+    pub record: Record,
+    /// The record's file, locked for as long as the session lives.
+    lock: Option<File>,
+}
+
+impl SessionFolder {
+    pub fn create(places: &Places, workspace: &Path, command: String, undoes: Option<String>) -> anyhow::Result<Self> {
+        let started = humantime::format_rfc3339_nanos(SystemTime::now()).to_string();
+        let digits: String = started.chars().filter(char::is_ascii_digit).collect();
+        let id = format!("{}-{}-{:06x}", &digits[..8], &digits[8..14], fastrand::u32(..1 << 24));
+        let path = places.sessions().join(&id);
+        let record = Record { v: VERSION, id, started, workspace: workspace.to_owned(), command, undoes };
+        let write = || -> io::Result<File> {
+            private_folder(&path)?;
+            let file = private_file(&path.join(RECORD))?;
+            file.lock()?;
+            io::Write::write_all(&mut &file, &serde_json::to_vec(&record)?)?;
+            Ok(file)
+        };
+        let file = write().with_context(|| {
+            format!("cannot write to {}; set XDG_STATE_HOME to a writable folder", text::path(&places.state))
+        })?;
+        Ok(Self { path, record, lock: Some(file) })
+    }
+
+    fn open(path: PathBuf) -> anyhow::Result<Self> {
+        let read = || -> anyhow::Result<Record> {
+            let record: Record = serde_json::from_slice(&fs::read(path.join(RECORD))?)?;
+            ensure!(record.v <= VERSION, "a newer supervise wrote it");
+            Ok(record)
+        };
+        let record = read().with_context(|| format!("cannot read the session in {}", text::path(&path)))?;
+        Ok(Self { path, record, lock: None })
+    }
+
+    /// The workspace's sessions, the newest first.
+    pub fn all(places: &Places, workspace: &Path) -> anyhow::Result<Vec<Self>> {
+        let entries = match fs::read_dir(places.sessions()) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+            other => other.with_context(|| format!("cannot read {}", text::path(&places.sessions())))?,
+        };
+        let mut found: Vec<Self> = entries
+            .filter_map(|entry| Self::open(entry.ok()?.path()).ok())
+            .filter(|session| session.record.workspace == workspace)
+            .collect();
+        found.sort_unstable_by(|a, b| b.record.started.cmp(&a.record.started));
+        Ok(found)
+    }
+
+    pub fn named(places: &Places, id: &str) -> anyhow::Result<Self> {
+        let path = places.sessions().join(id);
+        if id.is_empty() || id.contains(['/', '.']) || !path.is_dir() {
+            bail!("there is no session {}; `supervise sessions` lists them", text::word(id.as_bytes()));
+        }
+        Self::open(path)
+    }
+
+    /// Takes the session for ourselves. False while it, or an undo of it, still runs.
+    pub fn claim(&mut self) -> io::Result<bool> {
+        match self.lock.insert(File::open(self.path.join(RECORD))?).try_lock() {
+            Ok(()) => Ok(true),
+            Err(TryLockError::WouldBlock) => Ok(false),
+            Err(TryLockError::Error(error)) => Err(error),
+        }
+    }
+}

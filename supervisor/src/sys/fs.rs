@@ -1,0 +1,182 @@
+//! File calls that act on handles.
+
+use std::ffi::CStr;
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
+use nix::NixPath;
+use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, OFlag};
+use nix::sys::stat::{FchmodatFlags, Mode, fchmodat};
+use serde::{Deserialize, Serialize};
+
+/// One file, for as long as it lives. The birth time tells a reused inode number apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct FileId {
+    pub device: u64,
+    pub inode: u64,
+    pub born: i64,
+}
+
+/// Times are in nanoseconds since the epoch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stat {
+    pub id: FileId,
+    pub mode: u32,
+    pub links: u32,
+    pub uid: u32,
+    pub size: u64,
+    pub modified: i64,
+    pub changed: i64,
+    /// The device that a device node stands for.
+    pub special: (u32, u32),
+}
+
+impl Stat {
+    pub fn kind(&self) -> u32 {
+        self.mode & libc::S_IFMT
+    }
+
+    pub fn permissions(&self) -> u32 {
+        self.mode & 0o7777
+    }
+
+    pub fn is_file(&self) -> bool {
+        self.kind() == libc::S_IFREG
+    }
+
+    pub fn is_dir(&self) -> bool {
+        self.kind() == libc::S_IFDIR
+    }
+
+    pub fn is_device(&self) -> bool {
+        matches!(self.kind(), libc::S_IFCHR | libc::S_IFBLK)
+    }
+
+    pub fn is_symlink(&self) -> bool {
+        self.kind() == libc::S_IFLNK
+    }
+}
+
+pub fn stat(fd: impl AsFd) -> nix::Result<Stat> {
+    statx(fd.as_fd(), c"", libc::AT_EMPTY_PATH)
+}
+
+/// Does not follow a final symlink.
+pub fn stat_at<P: NixPath + ?Sized>(dir: impl AsFd, name: &P) -> nix::Result<Stat> {
+    name.with_nix_path(|name| statx(dir.as_fd(), name, libc::AT_SYMLINK_NOFOLLOW))?
+}
+
+pub fn stat_following<P: NixPath + ?Sized>(dir: impl AsFd, name: &P) -> nix::Result<Stat> {
+    name.with_nix_path(|name| statx(dir.as_fd(), name, 0))?
+}
+
+fn statx(dir: BorrowedFd<'_>, name: &CStr, flags: i32) -> nix::Result<Stat> {
+    // SAFETY: the structure holds only integers.
+    let mut raw: libc::statx = unsafe { std::mem::zeroed() };
+    let mask = libc::STATX_BASIC_STATS | libc::STATX_BTIME;
+    // SAFETY: `name` ends in NUL, and `raw` is a writable `statx`.
+    Errno::result(unsafe { libc::statx(dir.as_raw_fd(), name.as_ptr(), flags, mask, &mut raw) })?;
+    let nanoseconds =
+        |time: libc::statx_timestamp| time.tv_sec.saturating_mul(1_000_000_000).saturating_add(time.tv_nsec.into());
+    Ok(Stat {
+        id: FileId {
+            device: libc::makedev(raw.stx_dev_major, raw.stx_dev_minor),
+            inode: raw.stx_ino,
+            born: nanoseconds(raw.stx_btime),
+        },
+        mode: raw.stx_mode.into(),
+        links: raw.stx_nlink,
+        uid: raw.stx_uid,
+        size: raw.stx_size,
+        modified: nanoseconds(raw.stx_mtime),
+        changed: nanoseconds(raw.stx_ctime),
+        special: (raw.stx_rdev_major, raw.stx_rdev_minor),
+    })
+}
+
+/// Opens `name` only if no component is a symlink, which proves the name canonical.
+pub fn open_exact<P: NixPath + ?Sized>(dir: impl AsFd, name: &P, flags: OFlag) -> nix::Result<OwnedFd> {
+    let how = nix::fcntl::OpenHow::new()
+        .flags(flags | OFlag::O_CLOEXEC)
+        .resolve(nix::fcntl::ResolveFlag::RESOLVE_NO_SYMLINKS);
+    nix::fcntl::openat2(dir, name, how)
+}
+
+/// A path that leads to exactly this open file, for calls that take no `O_PATH` descriptor.
+pub fn handle_path(fd: impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
+}
+
+pub fn set_mode(handle: impl AsFd, mode: u32) -> nix::Result<()> {
+    fchmodat(AT_FDCWD, &handle_path(handle.as_fd()), Mode::from_bits_retain(mode), FchmodatFlags::FollowSymlink)
+}
+
+/// Opens the file behind a handle anew.
+pub fn reopen(handle: impl AsFd, flags: OFlag) -> nix::Result<OwnedFd> {
+    static DESCRIPTORS: LazyLock<nix::Result<OwnedFd>> =
+        LazyLock::new(|| nix::fcntl::open("/proc/self/fd", OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()));
+    let descriptors = DESCRIPTORS.as_ref().map_err(|error| *error)?;
+    let flags = (flags | OFlag::O_CLOEXEC | OFlag::O_NOCTTY) - OFlag::O_NOFOLLOW - OFlag::O_CREAT;
+    nix::fcntl::openat(descriptors, handle.as_fd().as_raw_fd().to_string().as_str(), flags, Mode::empty())
+}
+
+/// Opens a regular file for reading, also one of ours whose mode forbids it.
+pub fn open_own(handle: impl AsFd, stat: &Stat) -> nix::Result<File> {
+    let open = || reopen(&handle, OFlag::O_RDONLY | OFlag::O_NONBLOCK).map(File::from);
+    match open() {
+        Err(Errno::EACCES) if stat.mode & 0o400 == 0 && set_mode(&handle, stat.permissions() | 0o400).is_ok() => {
+            let file = open();
+            set_mode(&handle, stat.permissions()).and(file)
+        }
+        other => other,
+    }
+}
+
+/// Whether no process has `file` open for writing or mapped shared. Any doubt is a no.
+pub fn has_no_writer(file: impl AsFd) -> bool {
+    let fd = file.as_fd().as_raw_fd();
+    // SAFETY: F_SETLEASE takes an integer. The lease ends when the caller closes the file.
+    unsafe { libc::fcntl(fd, libc::F_SETLEASE, libc::F_RDLCK) == 0 }
+}
+
+pub fn set_attribute(fd: impl AsFd, name: &CStr, value: &[u8], flags: i32) -> nix::Result<()> {
+    let result = handle_path(fd.as_fd()).with_nix_path(|path| {
+        // SAFETY: both strings end in NUL, and `value` is readable for its length.
+        unsafe { libc::setxattr(path.as_ptr(), name.as_ptr(), value.as_ptr().cast(), value.len(), flags) }
+    })?;
+    Errno::result(result).map(drop)
+}
+
+pub fn remove_attribute(fd: impl AsFd, name: &CStr) -> nix::Result<()> {
+    let result = handle_path(fd.as_fd()).with_nix_path(|path| {
+        // SAFETY: both strings end in NUL.
+        unsafe { libc::removexattr(path.as_ptr(), name.as_ptr()) }
+    })?;
+    Errno::result(result).map(drop)
+}
+
+/// The number under `/dev/pts` of the terminal behind a master.
+pub fn pty_number(master: impl AsFd) -> nix::Result<u32> {
+    let mut number: libc::c_uint = 0;
+    // SAFETY: TIOCGPTN writes one unsigned integer.
+    Errno::result(unsafe { libc::ioctl(master.as_fd().as_raw_fd(), libc::TIOCGPTN, &mut number) })?;
+    Ok(number)
+}
+
+/// Keeps every inherited descriptor above stderr from reaching a program that we start.
+pub fn withhold_inherited_descriptors() -> nix::Result<()> {
+    // SAFETY: with CLOSE_RANGE_CLOEXEC nothing is closed, so no owner loses its descriptor.
+    let result = unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+    Errno::result(result).map(drop)
+}
+
+/// The newest Landlock ABI that the kernel offers.
+pub fn landlock_abi() -> nix::Result<i32> {
+    const VERSION: u32 = 1;
+    // SAFETY: with this flag the call reads no memory and only returns a number.
+    let result = unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0_usize, 0_usize, VERSION) };
+    Errno::result(result).map(|abi| abi as i32)
+}

@@ -1,0 +1,148 @@
+//! Starts the first process of a session, confined before it runs anything of the agent's.
+
+use std::ffi::{CStr, CString, c_char};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use anyhow::{Context, bail};
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::ptrace::{self, Options};
+use nix::sys::signal::SigSet;
+use nix::unistd::{Pid, getpid, pipe2, read};
+
+use super::notify::Listener;
+
+const FILTER_FLAGS: libc::c_ulong =
+    libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+
+/// What the child reports, each with one number.
+const LISTENER: i32 = 0;
+const LANDLOCK_FAILED: i32 = 1;
+const FILTER_FAILED: i32 = 2;
+const EXEC_FAILED: i32 = 3;
+
+pub struct Plan<'a> {
+    pub program: &'a CStr,
+    pub arguments: &'a [CString],
+    pub environment: &'a [CString],
+    pub ruleset: BorrowedFd<'a>,
+    /// Classic BPF, as libseccomp exports it.
+    pub filter: &'a [u8],
+    pub signal_mask: SigSet,
+}
+
+pub struct Child {
+    pub pid: Pid,
+    /// Both ends stay open: the child shares our descriptor table until it execs.
+    reports: (OwnedFd, OwnedFd),
+}
+
+impl Child {
+    fn report(&self) -> nix::Result<(i32, i32)> {
+        let mut words = [[0_u8; 4]; 2];
+        read(&self.reports.0, words.as_flattened_mut())?;
+        Ok((i32::from_ne_bytes(words[0]), i32::from_ne_bytes(words[1])))
+    }
+
+    /// Once the child has ended: why its exec failed, if it did.
+    pub fn exec_error(&self) -> Option<Errno> {
+        match self.report() {
+            Ok((EXEC_FAILED, errno)) => Some(Errno::from_raw(errno)),
+            _ => None,
+        }
+    }
+}
+
+/// The calling thread becomes the tracer. The child's exec waits for an answer on the listener.
+pub fn launch(plan: &Plan<'_>) -> anyhow::Result<(Child, Listener)> {
+    let pointers = |strings: &[CString]| -> Vec<*const c_char> {
+        strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
+    };
+    let (arguments, environment) = (pointers(plan.arguments), pointers(plan.environment));
+    let reports = pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
+    let parent = getpid();
+
+    // The shared descriptor table hands over the listener where `pidfd_getfd` is refused.
+    let flags = (libc::CLONE_FILES | libc::SIGCHLD) as usize;
+    // SAFETY: with no stack and no CLONE_VM this is a fork, and the child only runs `confine_and_exec`.
+    let pid = unsafe { libc::syscall(libc::SYS_clone, flags, 0_usize, 0_usize, 0_usize, 0_usize) };
+    if pid == 0 {
+        // SAFETY: this is the child, and both arrays end in null and point into `plan`.
+        unsafe { confine_and_exec(plan, &arguments, &environment, reports.1.as_fd(), parent) }
+    }
+    let pid = Pid::from_raw(Errno::result(pid).context("cannot start a process")? as i32);
+    let child = Child { pid, reports };
+    let listener = attach(&child).inspect_err(|_| {
+        let _ = super::process::signal(pid, libc::SIGKILL);
+    })?;
+    Ok((child, listener))
+}
+
+fn attach(child: &Child) -> anyhow::Result<Listener> {
+    let process = super::process::pidfd(child.pid)?;
+    let mut waits = [child.reports.0.as_fd(), process.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+    poll(&mut waits, PollTimeout::NONE)?;
+    let listener = match child.report().context("the first process died while it was being confined")? {
+        // SAFETY: the child made this descriptor in our table, and its exec drops its own view.
+        (LISTENER, fd) => unsafe { super::adopt(fd.into()) }?,
+        (LANDLOCK_FAILED, errno) => bail!("cannot apply Landlock: {}", Errno::from_raw(errno)),
+        (_, errno) if errno == libc::EBUSY => {
+            bail!("another seccomp listener already holds this process, and the kernel allows only one")
+        }
+        (_, errno) => bail!("cannot load the seccomp filter: {}", Errno::from_raw(errno)),
+    };
+    let options = Options::PTRACE_O_EXITKILL
+        | Options::PTRACE_O_TRACEFORK
+        | Options::PTRACE_O_TRACEVFORK
+        | Options::PTRACE_O_TRACECLONE
+        | Options::PTRACE_O_TRACEEXEC;
+    ptrace::seize(child.pid, options).context("cannot trace the command (is supervise itself under a debugger?)")?;
+    Ok(Listener::new(listener))
+}
+
+/// # Safety
+/// Only for the child of a fork, where another thread may have held any lock: it must not allocate.
+/// `arguments` and `environment` must be null-terminated arrays of C strings.
+unsafe fn confine_and_exec(
+    plan: &Plan<'_>,
+    arguments: &[*const c_char],
+    environment: &[*const c_char],
+    reports: BorrowedFd<'_>,
+    parent: Pid,
+) -> ! {
+    let filter = libc::sock_fprog {
+        len: (plan.filter.len() / size_of::<libc::sock_filter>()) as u16,
+        filter: plan.filter.as_ptr().cast_mut().cast(),
+    };
+    // SAFETY: these are async-signal-safe system calls on memory that this function borrows.
+    unsafe {
+        let report = |what: i32, number: i32| {
+            libc::write(reports.as_raw_fd(), [what, number].as_ptr().cast(), 8);
+        };
+        let fail = |what: i32| -> ! {
+            report(what, Errno::last_raw());
+            libc::_exit(125)
+        };
+        // Covers the moment before the tracer's EXITKILL does.
+        libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
+        if libc::getppid() != parent.as_raw() {
+            libc::_exit(125);
+        }
+        if libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1_usize, 0_usize, 0_usize, 0_usize) != 0
+            || libc::syscall(libc::SYS_landlock_restrict_self, plan.ruleset.as_raw_fd(), 0) != 0
+        {
+            fail(LANDLOCK_FAILED);
+        }
+        let listener = libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, FILTER_FLAGS, &filter);
+        if listener <= 0 {
+            fail(FILTER_FAILED);
+        }
+        report(LISTENER, listener as i32);
+        // Rust ignores SIGPIPE, and an ignored signal would stay ignored in the command.
+        libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+        libc::sigprocmask(libc::SIG_SETMASK, plan.signal_mask.as_ref(), std::ptr::null_mut());
+        libc::execve(plan.program.as_ptr(), arguments.as_ptr(), environment.as_ptr());
+        fail(EXEC_FAILED)
+    }
+}

@@ -1,0 +1,65 @@
+//! Calls about other processes and threads.
+
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::thread::JoinHandleExt;
+use std::thread::JoinHandle;
+
+use nix::errno::Errno;
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+use nix::unistd::Pid;
+
+/// The signal that breaks one of our own threads out of a blocking call.
+pub const INTERRUPT: Signal = Signal::SIGURG;
+
+pub fn pidfd(pid: Pid) -> nix::Result<OwnedFd> {
+    // SAFETY: `pidfd_open` takes only integers, and returns a new descriptor or -1.
+    unsafe { super::adopt(libc::syscall(libc::SYS_pidfd_open, pid.as_raw(), 0)) }
+}
+
+/// A copy of another process's descriptor.
+pub fn borrow_descriptor(pid: Pid, fd: i32) -> nix::Result<OwnedFd> {
+    let process = pidfd(pid)?;
+    // SAFETY: `pidfd_getfd` takes only integers, and returns a new descriptor or -1.
+    unsafe { super::adopt(libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), fd, 0)) }
+}
+
+/// Signals one process. Unlike nix, it knows real-time signals.
+pub fn signal(pid: Pid, signal: i32) -> nix::Result<()> {
+    if pid.as_raw() <= 0 {
+        return Err(Errno::EINVAL);
+    }
+    // SAFETY: `kill` takes only integers.
+    Errno::result(unsafe { libc::kill(pid.as_raw(), signal) }).map(drop)
+}
+
+/// Makes [`INTERRUPT`] end a blocking call with `EINTR`, in the threads that unblock it.
+pub fn install_interrupt() -> nix::Result<()> {
+    extern "C" fn nothing(_: i32) {}
+    let action = SigAction::new(SigHandler::Handler(nothing), SaFlags::empty(), SigSet::empty());
+    // SAFETY: the handler does nothing, so it is safe at any point.
+    unsafe { sigaction(INTERRUPT, &action) }.map(drop)
+}
+
+pub fn interrupt<T>(thread: &JoinHandle<T>) -> nix::Result<()> {
+    nix::sys::pthread::pthread_kill(thread.as_pthread_t() as _, INTERRUPT)
+}
+
+/// The kinds of System V object.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum IpcKind {
+    Memory,
+    Semaphores,
+    Queue,
+}
+
+/// `shmget`, `semget` or `msgget`. A queue has no size.
+pub fn ipc_get(kind: IpcKind, key: i32, size: u64, flags: i32) -> nix::Result<i32> {
+    // SAFETY: all three calls take only integers.
+    Errno::result(unsafe {
+        match kind {
+            IpcKind::Memory => libc::shmget(key, size as usize, flags),
+            IpcKind::Semaphores => libc::semget(key, size as i32, flags),
+            IpcKind::Queue => libc::msgget(key, flags),
+        }
+    })
+}

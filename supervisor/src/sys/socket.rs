@@ -1,0 +1,37 @@
+//! Socket calls on addresses that were copied from the caller, byte for byte.
+
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+
+use nix::errno::Errno;
+
+pub fn create(domain: i32, kind: i32, protocol: i32) -> nix::Result<OwnedFd> {
+    // SAFETY: `socket` takes only integers, and returns a new descriptor or -1.
+    unsafe { super::adopt(libc::socket(domain, kind | libc::SOCK_CLOEXEC, protocol).into()) }
+}
+
+pub fn connect(socket: impl AsFd, address: &[u8]) -> nix::Result<()> {
+    let (fd, length) = (socket.as_fd().as_raw_fd(), address.len() as libc::socklen_t);
+    // SAFETY: the kernel copies `length` bytes, all of which lie in `address`.
+    Errno::result(unsafe { libc::connect(fd, address.as_ptr().cast(), length) }).map(drop)
+}
+
+pub fn bind(socket: impl AsFd, address: &[u8]) -> nix::Result<()> {
+    let (fd, length) = (socket.as_fd().as_raw_fd(), address.len() as libc::socklen_t);
+    // SAFETY: the kernel copies `length` bytes, all of which lie in `address`.
+    Errno::result(unsafe { libc::bind(fd, address.as_ptr().cast(), length) }).map(drop)
+}
+
+pub fn listen(socket: impl AsFd, backlog: i32) -> nix::Result<()> {
+    // SAFETY: `listen` takes only integers.
+    Errno::result(unsafe { libc::listen(socket.as_fd().as_raw_fd(), backlog) }).map(drop)
+}
+
+/// The address family that the socket was made with.
+pub fn domain(socket: impl AsFd) -> nix::Result<i32> {
+    let (fd, mut domain) = (socket.as_fd().as_raw_fd(), 0_i32);
+    let mut length = size_of::<i32>() as libc::socklen_t;
+    // SAFETY: SO_DOMAIN writes one integer, and `length` says so.
+    let result =
+        unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_DOMAIN, (&raw mut domain).cast(), &mut length) };
+    Errno::result(result).map(|_| domain)
+}

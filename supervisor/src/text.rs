@@ -1,0 +1,98 @@
+//! Makes bytes from the session safe to show.
+
+use std::fmt::Write;
+use std::path::Path;
+
+use crate::paths;
+
+/// One line of plain text: controls, invisible characters and invalid UTF-8 become escapes.
+pub fn escape(bytes: &[u8]) -> String {
+    let mut shown = String::with_capacity(bytes.len());
+    for chunk in bytes.utf8_chunks() {
+        for character in chunk.valid().chars() {
+            if character.is_control() || is_invisible(character) {
+                shown.extend(character.escape_default());
+            } else {
+                shown.push(character);
+            }
+        }
+        for byte in chunk.invalid() {
+            let _ = write!(shown, "\\x{byte:02x}");
+        }
+    }
+    shown
+}
+
+/// Characters that reorder, hide or break the text around them.
+fn is_invisible(character: char) -> bool {
+    matches!(character, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}'
+        | '\u{2060}'..='\u{2069}' | '\u{feff}' | '\u{e0000}'..='\u{e007f}')
+}
+
+pub fn path(path: &Path) -> String {
+    escape(paths::bytes(path))
+}
+
+/// `shown` relative to `folder` when it lies inside.
+pub fn relative(shown: &Path, folder: &Path) -> String {
+    match paths::below(shown, folder) {
+        Some(b"") => ".".to_owned(),
+        Some(rest) => escape(rest),
+        None => path(shown),
+    }
+}
+
+/// A word that a shell would read back as one argument.
+pub fn word(bytes: &[u8]) -> String {
+    let plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_./:=@%+,".contains(byte);
+    if !bytes.is_empty() && bytes.iter().all(plain) {
+        escape(bytes)
+    } else {
+        format!("'{}'", escape(bytes).replace('\'', r"'\''"))
+    }
+}
+
+pub fn command_line(arguments: &[Vec<u8>]) -> String {
+    let words: Vec<String> = arguments.iter().map(|argument| word(argument)).collect();
+    words.join(" ")
+}
+
+pub fn shorten(text: &str, limit: usize) -> String {
+    match text.char_indices().nth(limit) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text.to_owned(),
+    }
+}
+
+/// `1 file`, `2 files`.
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn terminal_controls_and_bidirectional_marks_are_shown() {
+        let shown = escape("a\x1b[2J\n\u{202e}é".as_bytes());
+        assert_eq!(shown, r"a\u{1b}[2J\n\u{202e}é");
+        assert_eq!(escape(b"\xff\x9b"), r"\xff\x9b");
+    }
+
+    #[test]
+    fn no_bytes_give_a_control_character() {
+        let mut random = fastrand::Rng::with_seed(2);
+        for _ in 0..2000 {
+            let bytes: Vec<u8> = (0..16).map(|_| random.u8(..)).collect();
+            assert!(!word(&bytes).chars().any(char::is_control));
+        }
+    }
+
+    #[test]
+    fn a_word_survives_the_shell() {
+        for text in ["", "a b", "it's", "$(x)", "~", "*"] {
+            assert_eq!(shlex::split(&word(text.as_bytes())).unwrap(), [text]);
+        }
+    }
+}
