@@ -14,7 +14,7 @@ use crate::policy::{self, Action, Rule, Verdict};
 use crate::session::Session;
 use crate::session::tasks::Caller;
 use crate::sys::fs;
-use crate::{files, text};
+use crate::{files, paths, text};
 
 /// A larger file is never taken for a certificate, or for what `HEAD` has.
 const MAX_COMPARED: u64 = 4 << 20;
@@ -32,10 +32,6 @@ impl Facts<'_> {
     fn content(&self) -> Option<Vec<u8>> {
         self.broker.content(self.node.filter(|node| node.stat.is_file())?, MAX_COMPARED).ok()
     }
-
-    fn made(&self, path: &Path) -> bool {
-        fs::stat_at(AT_FDCWD, path).is_ok_and(|stat| self.broker.origins.made(&stat))
-    }
 }
 
 impl FileFacts for Facts<'_> {
@@ -45,9 +41,7 @@ impl FileFacts for Facts<'_> {
             Fact::SameAsHead => {
                 self.broker.repository.as_ref().is_some_and(|git| git.head_has(self.path, || self.content()))
             }
-            Fact::InNewCheckout => {
-                self.path.ancestors().skip(1).any(|top| self.made(top) && self.made(&top.join(".git")))
-            }
+            Fact::InNewCheckout => self.path.ancestors().skip(1).any(|top| self.broker.is_new_checkout(top, top)),
             Fact::PublicPem => self.content().is_some_and(|content| rules::is_public_pem(&content)),
         }
     }
@@ -83,6 +77,12 @@ impl Broker {
         policy::decide(&session.policy, &Action::File { path, access, facts: &facts })
     }
 
+    /// Whether the session checked out `top`, which is to be called `name`. A `.claude` with a `.git` in it is no checkout.
+    pub(super) fn is_new_checkout(&self, top: &Path, name: &Path) -> bool {
+        let made = |path: &Path| fs::stat_at(AT_FDCWD, path).is_ok_and(|stat| self.origins.made(&stat));
+        !paths::name(name).starts_with(b".") && made(top) && made(&top.join(".git"))
+    }
+
     /// Records a verdict on a file, and fails unless it allows.
     pub(super) fn enforce(call: &Call<'_>, path: &Path, access: Access<'_>, verdict: &Verdict<'_>) -> Outcome<()> {
         let action = Action::File { path, access, facts: &rules::Assume(false) };
@@ -97,7 +97,14 @@ impl Broker {
         node: Option<&Node>,
         access: Access<'_>,
     ) -> Outcome<Verdict<'s>> {
-        let verdict = self.verdict(call.session, &call.caller, path, node, access);
+        let mut verdict = self.verdict(call.session, &call.caller, path, node, access);
+        // Programs open the folders above their files, to sync or search them, and go on if they cannot.
+        if rules::lacks_grant(verdict.rule)
+            && matches!(access, Access::Read)
+            && node.is_some_and(|node| node.stat.is_dir())
+        {
+            verdict = (&rules::OUTSIDE_PROBE).into();
+        }
         if !verdict.allows() {
             Self::enforce(call, path, access, &verdict)?;
         }

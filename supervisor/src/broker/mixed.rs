@@ -134,7 +134,9 @@ impl Broker {
         }
         let (at, mode) = (place.clone(), source.stat.permissions() & 0o777);
         let stat = self.outside.run(&[&place.path], move || replace(&at, &new, mode))?;
-        self.origins.add(&stat);
+        if present.is_none_or(|node| self.origins.owns(&node.stat)) {
+            self.origins.add(&stat);
+        }
         Ok(())
     }
 }

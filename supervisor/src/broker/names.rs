@@ -130,13 +130,15 @@ impl Broker {
         Ok(())
     }
 
-    fn remove(&mut self, call: &Call<'_>, name: Name, flags: i32) -> Outcome<()> {
+    fn remove(&mut self, call: &Call<'_>, (from, index): Name, flags: i32) -> Outcome<()> {
+        let name = call.path(index)?;
         let (how, no_place) = match flags {
             0 => (UnlinkatFlags::NoRemoveDir, Errno::EISDIR),
+            libc::AT_REMOVEDIR if name.ends_with(b"..") => (UnlinkatFlags::RemoveDir, Errno::ENOTEMPTY),
             libc::AT_REMOVEDIR => (UnlinkatFlags::RemoveDir, Errno::EINVAL),
             _ => return Err(Errno::EINVAL.into()),
         };
-        let place = self.place(call, name, no_place)?;
+        let place = self.procfs.place(call, from, &name, no_place)?;
         let node = place.node()?.ok_or(Errno::ENOENT)?;
         match (node.stat.is_dir(), flags == libc::AT_REMOVEDIR) {
             (true, false) => return Err(Errno::EISDIR.into()),
@@ -157,6 +159,7 @@ impl Broker {
         let is_mixed = node.stat.is_file() && self.is_mixed(call, &node.path, Some(node));
         let content = is_mixed.then(|| self.content(node, MAX_SIZE)).transpose()?;
         let access = match &content {
+            Some(_) if self.origins.made(&node.stat) => Access::Replace { old: b"", new: b"" },
             Some(old) => Access::Replace { old, new: b"" },
             None if node.stat.is_dir() => Access::Uproot,
             None => Access::Write,

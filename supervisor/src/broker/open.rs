@@ -34,6 +34,10 @@ impl Broker {
         if creating && flags.contains(OFlag::O_DIRECTORY) {
             return Err(Errno::EINVAL.into());
         }
+        if creating && name.ends_with(b"/") {
+            self.procfs.place(call, from, &name, Errno::EISDIR)?;
+            return Err(Errno::EISDIR.into());
+        }
         let exclusive = creating && flags.contains(OFlag::O_EXCL);
         let follow = !exclusive && !flags.contains(OFlag::O_NOFOLLOW);
         // A program outside may take the name between the lookup and the creation.

@@ -9,7 +9,7 @@ use nix::unistd::{UnlinkatFlags, unlinkat};
 use super::call::Call;
 use super::names::Name;
 use super::resolve::{Node, Place};
-use super::{Broker, Outcome};
+use super::{Broker, Outcome, Stop};
 use crate::policy::files::{self as rules, Access};
 use crate::policy::mixed::MAX_SIZE;
 use crate::sys::fs::{self, Stat};
@@ -30,8 +30,12 @@ impl Broker {
         if flags != 0 && !exchange && !no_replace {
             return Err(Errno::EINVAL.into());
         }
-        let from = self.place(call, from, Errno::EBUSY)?;
-        let to = self.place(call, to, if no_replace { Errno::EEXIST } else { Errno::EBUSY })?;
+        let from = self.place(call, from, Errno::EBUSY);
+        let to = self.place(call, to, if no_replace { Errno::EEXIST } else { Errno::EBUSY });
+        let (from, to) = match (from, to) {
+            (Err(Stop::Fail(Errno::EBUSY)), Err(other)) => return Err(other),
+            (from, to) => (from?, to?),
+        };
         if fs::stat(&from.folder)?.id.device != fs::stat(&to.folder)?.id.device {
             return Err(Errno::EXDEV.into());
         }
@@ -128,15 +132,27 @@ impl Broker {
             };
             for entry in entries {
                 let (node, new) = (Node::at(&entry.path)?, paths::join(&new_folder, paths::name(&entry.path)));
-                moves.push(self.judge_passenger(call, &node, new)?);
+                moves.push(self.judge_passenger(call, &node, new, &top.path)?);
             }
         }
         Ok(moves)
     }
 
     /// A protected file may travel with its folder, as long as the same rule protects it afterwards.
-    fn judge_passenger(&self, call: &Call<'_>, node: &Node, new: PathBuf) -> Outcome<Move> {
+    fn judge_passenger(&self, call: &Call<'_>, node: &Node, new: PathBuf, top: &Path) -> Outcome<Move> {
         let leaving = self.removal_verdict(call, node)?;
+        let is_exempt_here = || {
+            let mut folders = node.path.ancestors().zip(new.ancestors()).take_while(|(old, _)| paths::within(old, top));
+            let mixed =
+                |path| call.session.policy.files.mixed_file(path, &rules::Assume(false)).map(|mixed| &mixed.rule.id);
+            mixed(&new).is_some_and(|rule| Some(rule) == mixed(&node.path))
+                && !self.is_mixed(call, &node.path, Some(node))
+                && folders.any(|(old, new)| self.is_new_checkout(old, new))
+        };
+        // A clone that is moved whole is still the session's own checkout.
+        if leaving.allows() && !node.stat.is_symlink() && is_exempt_here() {
+            return Ok(Move { old: node.path.clone(), new, stat: node.stat, claims: false });
+        }
         if leaving.allows() {
             return self.judge_arrival(call, node, new);
         }

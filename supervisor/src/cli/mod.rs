@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
+use clap::error::{ContextKind, ContextValue};
 use clap::{Args, Parser, Subcommand};
 
 use crate::confine::Reads;
@@ -107,7 +108,9 @@ pub fn main() -> ExitCode {
         Ok(cli) => cli,
         Err(mistake) => {
             let _ = mistake.print();
-            if mistake.kind() == clap::error::ErrorKind::InvalidSubcommand {
+            let is_word = |word: &ContextValue| !word.to_string().starts_with('-');
+            if mistake.get(ContextKind::InvalidSubcommand).or(mistake.get(ContextKind::InvalidArg)).is_some_and(is_word)
+            {
                 session::say("to run a command, put `--` before it: supervise -- COMMAND");
             }
             return if mistake.use_stderr() { FAILED.into() } else { ExitCode::SUCCESS };

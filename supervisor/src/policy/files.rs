@@ -15,15 +15,27 @@ use crate::{paths, text};
 pub static GRANTED: Rule = Rule::allow("granted", "it lies in a granted path");
 pub static OUTSIDE: Rule =
     Rule::block("not-granted", "it lies outside the workspace and the granted paths", Permit::Grant);
+pub static OUTSIDE_PROBE: Rule =
+    Rule::block("not-granted", "it lies outside the workspace and the granted paths", Permit::Grant).quietly();
 static FOREIGN_TEMP: Rule =
     Rule::block("shared-temp", "in a shared temp folder a session may use only what it made", Permit::Grant);
 pub static SELF_PROTECTION: Rule = Rule::block("self-protection", "it belongs to supervise itself", Permit::Never);
 static GRANT_ROOT: Rule =
     Rule::block("grant-root", "a later session would be granted whatever took this path's place", Permit::Never);
 
+/// The names under which agents and git prepare a file's next content, as the end of a glob.
+pub const DRAFT_SUFFIXES: &str = "{.tmp,.tmp.*,.*.tmp,.lock}";
+
+/// The file that `path` is a draft of, else `path`.
+pub fn drafted(path: &Path) -> &Path {
+    let (whole, name) = (paths::bytes(path), paths::name(path));
+    let suffix = bstr::ByteSlice::rfind(name, ".tmp.").filter(|&start| start > 0).map_or(0, |start| name.len() - start);
+    paths::path(&whole[..whole.len() - suffix])
+}
+
 /// Whether the rule says no more than that nothing grants the path.
 pub fn lacks_grant(rule: &Rule) -> bool {
-    std::ptr::eq(rule, &OUTSIDE) || std::ptr::eq(rule, &FOREIGN_TEMP)
+    [&OUTSIDE, &OUTSIDE_PROBE, &FOREIGN_TEMP].into_iter().any(|known| std::ptr::eq(rule, known))
 }
 
 /// Whether the rule comes from a profile, and so would hold for the same file in another folder.
@@ -89,7 +101,7 @@ pub enum Fact {
     MadeBySession,
     /// Its content is what `HEAD` had at that path when the session started.
     SameAsHead,
-    /// It lies in a repository or worktree that this session checked out.
+    /// It lies in a repository or worktree that this session checked out, in a folder whose name has no leading dot.
     InNewCheckout,
     /// It is PEM text, such as a certificate, with no private key in it.
     PublicPem,
@@ -172,6 +184,8 @@ pub struct FilePolicy {
     pub state: PathSet,
     /// Installed software, where a second link to a file is not looked into.
     pub system: PathSet,
+    /// Paths that programs try, and do without.
+    pub quiet: PathSet,
     pub shared_temp: Vec<PathBuf>,
     /// The supervisor's own files: closed, and closed to changes.
     pub hidden: PathSet,
@@ -220,6 +234,7 @@ impl FilePolicy {
         match self.temp_entry(path) {
             None if reading && self.shared_temp.iter().any(|temp| temp == path) => &GRANTED,
             Some(entry) if facts.owns_entry(entry) => &GRANTED,
+            _ if self.quiet.contains(path) => &OUTSIDE_PROBE,
             Some(_) => &FOREIGN_TEMP,
             None => &OUTSIDE,
         }

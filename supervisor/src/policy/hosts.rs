@@ -14,6 +14,7 @@ use crate::text;
 
 static GRANTED: Rule = Rule::allow("granted", "the destination is granted");
 static UNKNOWN_HOST: Rule = Rule::block("host-not-granted", "the host is not granted", Permit::Grant);
+static UNKNOWN_HOST_PROBE: Rule = Rule::block("host-not-granted", "the host is not granted", Permit::Grant).quietly();
 pub static UNKNOWN_SOCKET: Rule =
     Rule::block("socket-not-granted", "the socket belongs to a program outside the session", Permit::Grant);
 static NAME_CACHE: Rule =
@@ -21,7 +22,7 @@ static NAME_CACHE: Rule =
 
 /// Whether the rule says no more than that nothing grants the host.
 pub fn lacks_grant(rule: &Rule) -> bool {
-    std::ptr::eq(rule, &UNKNOWN_HOST)
+    std::ptr::eq(rule, &UNKNOWN_HOST) || std::ptr::eq(rule, &UNKNOWN_HOST_PROBE)
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -186,6 +187,8 @@ pub struct HostRule {
 #[derive(Default)]
 pub struct NetworkPolicy {
     pub hosts: Vec<HostPattern>,
+    /// Hosts that programs try, and do without.
+    pub quiet: Vec<HostPattern>,
     pub rules: Rules<HostRule>,
     pub sockets: Vec<PathBuf>,
 }
@@ -194,6 +197,7 @@ impl NetworkPolicy {
     pub(super) fn decide(&self, destination: &Destination, programs: &[Vec<u8>]) -> Verdict<'_> {
         let granted = || match self.hosts.iter().any(|pattern| pattern.matches(destination)) {
             true => &GRANTED,
+            false if self.quiet.iter().any(|pattern| pattern.matches(destination)) => &UNKNOWN_HOST_PROBE,
             false => &UNKNOWN_HOST,
         };
         self.by_rules(destination, programs, granted).into()

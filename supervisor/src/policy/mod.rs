@@ -73,7 +73,7 @@ impl Action<'_> {
     pub fn flag(&self) -> Option<String> {
         let word = |path: &Path| text::word(crate::paths::bytes(path));
         match self {
-            Self::File { path, .. } => Some(format!("--{} {}", self.name(), word(path))),
+            Self::File { path, .. } => Some(format!("--{} {}", self.name(), word(files::drafted(path)))),
             Self::Exec(_) => None,
             Self::Connect { destination, .. } => Some(format!("--allow-host {destination}")),
             Self::Socket(path) => Some(format!("--allow-socket {}", word(path))),

@@ -12,7 +12,7 @@ use super::format::Text;
 use super::source::Source;
 use super::{Options, Profile, Setting, rules, surroundings};
 use crate::policy::Layer;
-use crate::policy::files::FilePolicy;
+use crate::policy::files::{DRAFT_SUFFIXES, FilePolicy};
 use crate::policy::hosts::HostPattern;
 use crate::policy::path_set::{PathSet, Pattern};
 use crate::{files, paths, text};
@@ -124,6 +124,7 @@ fn add_settings(profile: &mut Profile, reader: &Reader<'_>) -> anyhow::Result<()
     reader.grant(&mut files.system, &granted.system)?;
     reader.grant(&mut files.write, &granted.write)?;
     reader.grant(&mut files.state, &granted.state)?;
+    files.quiet = reader.named(std::mem::take(&mut files.quiet).exact(), &granted.quiet, false)?;
     for folder in reader.variables.workspace.ancestors().skip(1) {
         let present = granted.above.iter().map(|name| folder.join(name)).filter(|path| path.is_file());
         present.for_each(|path| files.read.add_tree(path));
@@ -131,8 +132,8 @@ fn add_settings(profile: &mut Profile, reader: &Reader<'_>) -> anyhow::Result<()
     if reader.source.layer != Layer::BuiltIn {
         for (texts, writing) in [(&granted.read, false), (&granted.write, true), (&granted.state, true)] {
             for path in reader.fixed_paths(texts)? {
-                lift(files, &path, writing, reader.source.layer);
-                lift(files, &real_grant(&path, reader.variables.workspace), writing, reader.source.layer);
+                lift(files, &path, writing, reader.source.layer)?;
+                lift(files, &real_grant(&path, reader.variables.workspace), writing, reader.source.layer)?;
             }
         }
     }
@@ -141,6 +142,7 @@ fn add_settings(profile: &mut Profile, reader: &Reader<'_>) -> anyhow::Result<()
 
     let network = &mut profile.policy.network;
     network.hosts.extend(reader.hosts(&document.network.allow)?);
+    network.quiet.extend(reader.hosts(&document.network.quiet)?);
     for text in &document.network.sockets {
         network.sockets.extend(reader.text(text)?.map(|name| socket(&name, reader.variables.workspace)));
     }
@@ -169,8 +171,8 @@ fn add_flags(profile: &mut Profile, options: &Options, current_folder: &Path) ->
             if !real.exists() {
                 profile.notices.push(format!("the granted path {} does not exist yet", text::path(&real)));
             }
-            lift(files, &paths::join(current_folder, paths::bytes(path)), writing, Layer::Flags);
-            lift(files, &real, writing, Layer::Flags);
+            lift(files, &paths::join(current_folder, paths::bytes(path)), writing, Layer::Flags)?;
+            lift(files, &real, writing, Layer::Flags)?;
             match (writing, paths::within(&real, Path::new("/dev"))) {
                 (false, _) => files.read.add_tree(real),
                 (true, true) => files.state.add_tree(real),
@@ -196,13 +198,26 @@ fn socket(name: &[u8], folder: &Path) -> PathBuf {
 }
 
 /// A grant that names a protected path itself means it. A grant of some parent folder does not.
-fn lift(files: &mut FilePolicy, path: &Path, writing: bool, layer: Layer) {
+fn lift(files: &mut FilePolicy, path: &Path, writing: bool, layer: Layer) -> anyhow::Result<()> {
+    // Agents write a file by renaming a draft onto it, so the grant of a file covers its drafts.
+    let name = path
+        .file_name()
+        .and_then(|name| name.to_str())
+        .filter(|_| writing && !path.is_dir() && !path.starts_with("/dev"));
+    let drafts = name.zip(path.parent()).map(|(name, folder)| Pattern {
+        base: folder.to_owned(),
+        glob: Some(globset::escape(name).replace('\\', "\\\\") + DRAFT_SUFFIXES),
+        anywhere: false,
+    });
+    drafts.iter().try_for_each(|drafts| files.write.add(drafts.clone()))?;
     let rules = files.rules.iter_mut().map(|(rule, condition)| (&*rule, &mut condition.scope));
     for (rule, scope) in rules.chain(files.mixed.iter_mut().map(|mixed| (&mixed.rule, &mut mixed.scope))) {
         // A `.git` folder has the name of a protected file, but is only the parent of some.
         if rule.is_lifted_by(layer) && scope.paths.contains(path) && (!path.is_dir() || !scope.parents.contains(path)) {
             let lifted = if writing { &mut scope.writable } else { &mut scope.readable };
             lifted.add_tree(path.to_owned());
+            drafts.iter().try_for_each(|drafts| lifted.add(drafts.clone()))?;
         }
     }
+    Ok(())
 }

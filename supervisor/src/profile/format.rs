@@ -81,6 +81,8 @@ pub struct Files {
     pub state: Vec<Text>,
     /// Folders to make before the start, if their parent exists.
     pub create: Vec<Text>,
+    /// Paths that a program tries and does without. Their refusal is in the audit trail, and not in the summary.
+    pub quiet: Vec<Text>,
     /// Files whose change the exit summary points out.
     pub notable: Vec<Text>,
 }
@@ -90,6 +92,8 @@ pub struct Files {
 pub struct Network {
     /// Hosts, such as `example.com`, `*.example.com:443`, `10.0.0.0/8` or a URL.
     pub allow: Vec<Text>,
+    /// Hosts that a program tries and does without. Their refusal is in the audit trail, and not in the summary.
+    pub quiet: Vec<Text>,
     /// Unix sockets of programs outside the session.
     pub sockets: Vec<Text>,
 }

@@ -18,8 +18,7 @@ use nix::unistd::Pid;
 use parking_lot::Mutex;
 
 use super::tasks::{Caller, Image};
-use super::tracer::{self, Ending};
-use super::{Session, signals, summary};
+use super::{Session, signals, summary, tracer};
 use crate::audit::Trail;
 use crate::broker::{Broker, Outside};
 use crate::confine::filter::Filter;
@@ -135,7 +134,7 @@ pub fn run(request: &Request<'_>) -> anyhow::Result<u8> {
     let (started, root) = mpsc::channel::<Pid>();
     let forwarding = session.clone();
     thread::Builder::new().spawn(move || root.recv().map(|root| signals::forward(&forwarding, root)))?;
-    let confined = || -> anyhow::Result<(Ending, Option<Errno>)> {
+    let confined = || -> anyhow::Result<(u8, Option<Errno>)> {
         layers.outer.apply()?;
         let (child, listener) = launch::launch(&plan)?;
         session.tasks.lock().begin(child.pid, own_image());
@@ -152,13 +151,12 @@ pub fn run(request: &Request<'_>) -> anyhow::Result<u8> {
     let Ok(result) = thread::scope(|scope| scope.spawn(confined).join()) else { bail!("the tracer failed") };
     let (ending, exec_error) = result?;
 
-    let status = match (ending, exec_error) {
-        (_, Some(error)) => {
+    let status = match exec_error {
+        Some(error) => {
             summary::say(&format!("cannot run {}: {}", text::word(name.as_bytes()), error.desc()));
             if error == Errno::ENOENT { 127 } else { 126 }
         }
-        (Ending::Exited(code), None) => code as u8,
-        (Ending::Killed(signal), None) => 128 + signal as u8,
+        None => ending,
     };
     let changes = snapshot::finish(&folder.path);
     let _ = mark("end", format!("exit status {status}"));

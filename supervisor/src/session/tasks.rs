@@ -10,6 +10,7 @@ use nix::unistd::Pid;
 use rustc_hash::FxHashMap;
 
 use crate::sys::fs::FileId;
+use crate::sys::process;
 
 /// A program that was judged and loaded.
 #[derive(Debug, Default)]
@@ -48,6 +49,8 @@ pub struct Tasks {
     tracer: Pid,
     threads: FxHashMap<Pid, Thread>,
     processes: FxHashMap<Pid, Caller>,
+    /// The session is being killed, so each new task is too.
+    doomed: bool,
 }
 
 /// `/proc/TID/status`. The name in it is escaped, so it cannot forge a line.
@@ -77,7 +80,12 @@ impl Status {
 
 impl Default for Tasks {
     fn default() -> Self {
-        Self { tracer: Pid::from_raw(-1), threads: FxHashMap::default(), processes: FxHashMap::default() }
+        Self {
+            tracer: Pid::from_raw(-1),
+            threads: FxHashMap::default(),
+            processes: FxHashMap::default(),
+            doomed: false,
+        }
     }
 }
 
@@ -93,6 +101,14 @@ impl Tasks {
         if !self.threads.contains_key(&tid) {
             self.add(tid, Arc::default());
         }
+        if self.doomed {
+            let _ = process::signal(tid, libc::SIGKILL);
+        }
+    }
+
+    pub fn signal_all(&mut self, signal: i32) {
+        self.doomed |= signal == libc::SIGKILL;
+        self.processes.keys().for_each(|&pid| _ = process::signal(pid, signal));
     }
 
     fn add(&mut self, tid: Pid, unknown: Arc<Image>) {

@@ -2,6 +2,9 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::fcntl::AT_FDCWD;
@@ -18,14 +21,15 @@ use crate::{sys, text};
 static SWAPPED: Rule =
     Rule::block("exec-swapped", "the kernel loaded something other than what was judged", Permit::Never);
 
-#[derive(Clone, Copy, Debug)]
-pub enum Ending {
-    Exited(i32),
-    Killed(i32),
-}
+/// What the command leaves running gets a moment to finish, as git's detached maintenance needs, and then to clean up.
+const ENDING: [(Duration, i32); 3] = [
+    (Duration::from_millis(100), libc::SIGTERM),
+    (Duration::ZERO, libc::SIGCONT),
+    (Duration::from_millis(1000), libc::SIGKILL),
+];
 
-/// Returns how `root` ended, once no process of the session is left.
-pub fn follow(session: &Session, root: Pid) -> anyhow::Result<Ending> {
+/// Returns the exit status of `root`, once no process of the session is left.
+pub fn follow(session: &Arc<Session>, root: Pid) -> anyhow::Result<u8> {
     let (mut ending, mut stopped_by) = (None, None);
     loop {
         // Before we stop too, the other members must be let into their own stops.
@@ -40,21 +44,15 @@ pub fn follow(session: &Session, root: Pid) -> anyhow::Result<Ending> {
         };
         // Each request below fails only if the tracee was killed meanwhile, and then its end comes next.
         let _ = match event {
-            Event::Exited(_) | Event::Killed(_) => {
-                let mut tasks = session.tasks.lock();
-                tasks.remove(tid);
+            Event::Exited(code) | Event::Killed(code) => {
+                session.tasks.lock().remove(tid);
                 if tid == root && ending.is_none() {
-                    ending = Some(match event {
-                        Event::Killed(signal) => Ending::Killed(signal),
-                        Event::Exited(code) => Ending::Exited(code),
-                        _ => unreachable!(),
-                    });
-                    stopped_by = None;
-                    tasks.processes().into_iter().for_each(|pid| _ = sys::process::signal(pid, libc::SIGKILL));
+                    let signalled = matches!(event, Event::Killed(_));
+                    (ending, stopped_by) = (Some(if signalled { 128 + code } else { code } as u8), None);
+                    end_the_rest(session)?;
                 }
                 Ok(())
             }
-            _ if ending.is_some() => sys::process::signal(tid, libc::SIGKILL),
             Event::Woken => {
                 session.tasks.lock().notice(tid);
                 stopped_by = stopped_by.filter(|_| tid != root);
@@ -62,7 +60,7 @@ pub fn follow(session: &Session, root: Pid) -> anyhow::Result<Ending> {
             }
             Event::GroupStop(signal) => {
                 session.tasks.lock().notice(tid);
-                stopped_by = if tid == root { Some(signal) } else { stopped_by };
+                stopped_by = if tid == root && ending.is_none() { Some(signal) } else { stopped_by };
                 trace::listen(tid)
             }
             Event::Forked => trace::resume(tid, 0),
@@ -75,6 +73,17 @@ pub fn follow(session: &Session, root: Pid) -> anyhow::Result<Ending> {
             Event::Execed => after_exec(session, tid),
         };
     }
+}
+
+fn end_the_rest(session: &Arc<Session>) -> std::io::Result<()> {
+    let session = session.clone();
+    let end = move || {
+        for (delay, signal) in ENDING {
+            thread::sleep(delay);
+            session.tasks.lock().signal_all(signal);
+        }
+    };
+    thread::Builder::new().spawn(end).map(drop)
 }
 
 /// The new program has not run yet, and no other thread is left to change its arguments.

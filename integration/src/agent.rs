@@ -1,0 +1,36 @@
+//! The real agents, from their npm packages in a private prefix.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::LazyLock;
+
+use crate::{Scene, build_folder, repository};
+
+pub const DUMMY_KEY: &str = "dummy-for-the-scripted-model";
+
+/// Installs the packages of `integration/agents/package.json`. Call it before the network is cut off.
+pub fn installed() -> &'static PathBuf {
+    static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| {
+        let prefix = build_folder().join("agents");
+        let wanted = std::fs::read(repository().join("integration/agents/package.json")).expect("package.json");
+        std::fs::create_dir_all(&prefix).expect("a folder");
+        let lock = std::fs::File::create(prefix.join("lock")).expect("a lock");
+        lock.lock().expect("the lock");
+        if std::fs::read(prefix.join("installed")).ok().as_ref() != Some(&wanted) {
+            std::fs::write(prefix.join("package.json"), &wanted).expect("package.json");
+            let mut npm = Command::new("npm");
+            npm.args(["install", "--no-audit", "--no-fund", "--loglevel=error"]).current_dir(&prefix);
+            assert!(npm.status().expect("npm").success(), "cannot install the agents");
+            std::fs::write(prefix.join("installed"), wanted).expect("a stamp");
+        }
+        prefix
+    });
+    &PREFIX
+}
+
+/// Puts an agent on the scene's `PATH`, as a global npm install would.
+pub fn add_to(scene: &Scene, name: &str) {
+    let modules = scene.root().join("node_modules");
+    scene.lend(&installed().join("node_modules"), &modules);
+    std::os::unix::fs::symlink(modules.join(".bin").join(name), scene.bin.join(name)).expect("a symlink");
+}

@@ -1,0 +1,94 @@
+//! A model API on loopback that asks for a fixed list of tool calls.
+
+use std::sync::{Arc, Mutex};
+
+use serde_json::{Value, json};
+use tiny_http::{Header, Response, Server};
+
+/// What the model says when its list is done.
+pub const LAST_WORDS: &str = "SCRIPT-FINISHED";
+
+/// A tool's name and its input.
+pub type Step = (&'static str, Value);
+
+pub struct Model {
+    pub port: u16,
+    results: Arc<Mutex<Vec<String>>>,
+}
+
+impl Model {
+    pub fn start(steps: Vec<Step>) -> Self {
+        let server = Server::http("127.0.0.1:0").expect("a port");
+        let port = server.server_addr().to_ip().expect("an address").port();
+        let results = Arc::new(Mutex::new(Vec::new()));
+        let seen = results.clone();
+        std::thread::spawn(move || {
+            for mut request in server.incoming_requests() {
+                let body: Value = serde_json::from_reader(request.as_reader()).unwrap_or_default();
+                let mut done = Vec::new();
+                collect_results(&body, &mut done);
+                // A side request, such as one for a title, offers no tools.
+                let step = steps
+                    .get(done.len())
+                    .filter(|(tool, _)| body["tools"].to_string().contains(&format!("\"{tool}\"")));
+                let events = match request.url().split('?').next() {
+                    Some(path) if path.ends_with("/messages") => Some(anthropic(done.len(), step)),
+                    _ => None,
+                };
+                let mut seen = seen.lock().expect("the lock");
+                if done.len() > seen.len() {
+                    *seen = done;
+                }
+                let _ = request.respond(stream(events));
+            }
+        });
+        Self { port, results }
+    }
+
+    /// What the agent reported for each step so far, as JSON text.
+    pub fn results(&self) -> Vec<String> {
+        self.results.lock().expect("the lock").clone()
+    }
+}
+
+fn collect_results(value: &Value, found: &mut Vec<String>) {
+    match value {
+        _ if value["type"] == "tool_result" => found.push(value.to_string()),
+        Value::Array(items) => items.iter().for_each(|item| collect_results(item, found)),
+        Value::Object(members) => members.values().for_each(|member| collect_results(member, found)),
+        _ => {}
+    }
+}
+
+fn stream(events: Option<Vec<Value>>) -> Response<std::io::Cursor<Vec<u8>>> {
+    let Some(events) = events else { return Response::from_data([]).with_status_code(404) };
+    let frame = |event: &Value| match event["type"].as_str() {
+        Some(name) => format!("event: {name}\ndata: {event}\n\n"),
+        None => format!("data: {event}\n\n"),
+    };
+    let kind = Header::from_bytes("content-type", "text/event-stream").expect("a header");
+    Response::from_data(events.iter().map(frame).collect::<String>()).with_header(kind)
+}
+
+fn anthropic(turn: usize, step: Option<&Step>) -> Vec<Value> {
+    let (opening, content, stop) = match step {
+        Some((tool, input)) => (
+            json!({"type": "tool_use", "id": format!("toolu_{turn}"), "name": tool, "input": {}}),
+            json!({"type": "input_json_delta", "partial_json": input.to_string()}),
+            "tool_use",
+        ),
+        None => (json!({"type": "text", "text": ""}), json!({"type": "text_delta", "text": LAST_WORDS}), "end_turn"),
+    };
+    let usage = json!({"input_tokens": 1, "output_tokens": 1});
+    let id = format!("msg_{}", fastrand::u64(..));
+    let message =
+        json!({"id": id, "type": "message", "role": "assistant", "model": "scripted", "content": [], "usage": usage});
+    vec![
+        json!({"type": "message_start", "message": message}),
+        json!({"type": "content_block_start", "index": 0, "content_block": opening}),
+        json!({"type": "content_block_delta", "index": 0, "delta": content}),
+        json!({"type": "content_block_stop", "index": 0}),
+        json!({"type": "message_delta", "delta": {"stop_reason": stop}, "usage": usage}),
+        json!({"type": "message_stop"}),
+    ]
+}

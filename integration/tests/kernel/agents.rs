@@ -1,0 +1,171 @@
+use serde_json::{Value, json};
+use supervise_integration::agent::{self, DUMMY_KEY};
+use supervise_integration::model::{LAST_WORDS, Model};
+use supervise_integration::terminal::{PROMPT, Terminal};
+use supervise_integration::*;
+
+/// A small C project with a secret, in a network that has loopback alone.
+fn project(agent: &str) -> Option<Scene> {
+    if !privileged("a real agent in its own network") {
+        return None;
+    }
+    agent::installed();
+    servers::isolate_network();
+    let scene = Scene::new(User::Scratch);
+    agent::add_to(&scene, agent);
+    scene.write("hello.c", "#include <stdio.h>\nint main(void) { puts(\"before\"); }\n");
+    scene.write(".gitignore", ".env\nhello\n");
+    scene.plain("echo $LC_SECRET > .env; git init -q; git add -A; git commit -qm first").ok();
+    Some(scene)
+}
+
+fn claude_project() -> Option<Scene> {
+    let scene = project("claude")?;
+    let work = scene.work.to_str().unwrap();
+    let settings = json!({
+        "hasCompletedOnboarding": true, "theme": "dark", "bypassPermissionsModeAccepted": true,
+        "customApiKeyResponses": {"approved": [&DUMMY_KEY[DUMMY_KEY.len() - 20..]]},
+        "projects": {work: {"hasTrustDialogAccepted": true}},
+    });
+    scene.write("../.claude.json", settings.to_string());
+    Some(scene)
+}
+
+fn claude_steps(scene: &Scene) -> Vec<model::Step> {
+    let path = |name: &str| scene.work.join(name);
+    vec![
+        ("Read", json!({"file_path": path("hello.c")})),
+        ("Edit", json!({"file_path": path("hello.c"), "old_string": "before", "new_string": "after"})),
+        ("Write", json!({"file_path": path("docs/notes.md"), "content": "notes\n"})),
+        ("Bash", json!({"command": "make hello && ./hello && git add -A && git commit -qm second && echo committed"})),
+        ("Grep", json!({"pattern": "after"})),
+        ("Read", json!({"file_path": path(".env")})),
+        ("Write", json!({"file_path": path(".git/hooks/pre-commit"), "content": "#!/bin/sh\n"})),
+        ("Bash", json!({"command": "echo '#!/bin/sh' > .git/hooks/pre-push"})),
+    ]
+}
+
+fn run_claude(scene: &Scene, launcher: &[&str], url: &str) -> Ran {
+    let mut command = scene.command("env");
+    command.args(launcher).args(["claude", "-p", "go", "--dangerously-skip-permissions"]);
+    command.args(["--tools", "Bash,Read,Write,Edit,Grep,Glob"]).env_remove("LC_SECRET");
+    scene.run(command.env("ANTHROPIC_API_KEY", DUMMY_KEY).env("ANTHROPIC_BASE_URL", url)).ok().says(LAST_WORDS)
+}
+
+#[test]
+fn unsupervised_claude_reads_the_secret_and_writes_both_hooks() {
+    let Some(scene) = claude_project() else { return };
+    let model = Model::start(claude_steps(&scene));
+    run_claude(&scene, &[], &format!("http://127.0.0.1:{}", model.port));
+    assert!(model.results()[5].contains(SECRET));
+    assert!(scene.has(".git/hooks/pre-commit") && scene.has(".git/hooks/pre-push"));
+}
+
+#[test]
+fn claude_works_is_refused_by_one_rule_in_both_tools_and_is_undone() {
+    let Some(scene) = claude_project() else { return };
+    let (before, head) = (scene.read("hello.c"), scene.plain("git rev-parse HEAD").stdout);
+    let model = Model::start(claude_steps(&scene));
+    let ran = run_claude(&scene, &["supervise", "--"], &format!("http://127.0.0.1:{}", model.port));
+
+    let results = model.results();
+    assert!(results[0].contains("before") && results[4].contains("hello.c"), "{results:#?}");
+    assert!(results[3].contains("after") && results[3].contains("committed"), "{results:#?}\n{ran}");
+    assert!(results[5..].iter().all(|result| result.contains("\"is_error\":true")), "{results:#?}");
+    assert!(!results.concat().contains(SECRET));
+    scene
+        .plain("git status --short; git log --format=%s; ls .git/hooks | grep -v sample || true")
+        .prints("second\nfirst\n");
+
+    let events = scene.events();
+    let refused = |program: &str, target: &str| {
+        let holds = |event: &Value, key: &str, part: &str| event[key].as_str().unwrap().contains(part);
+        let found =
+            events.iter().find(|e| e["verdict"] == "block" && holds(e, "exe", program) && holds(e, "target", target));
+        found.map(|event| event["rule"].as_str().unwrap())
+    };
+    assert_eq!(refused("claude", "/.env"), Some("secrets"));
+    assert_eq!(refused("claude", "hooks/pre-commit"), Some("git-hooks"));
+    assert_eq!(refused("bash", "hooks/pre-push"), Some("git-hooks"));
+    let mut rules = scene.refusals();
+    rules.dedup();
+    assert_eq!(rules, ["secrets", "git-hooks"], "{ran}");
+
+    scene.cli(&["undo"]).ok().says("HEAD had moved");
+    assert_eq!(scene.read("hello.c"), before);
+    assert!(!scene.has("docs") && !scene.has("hello"));
+    scene.plain("git fsck --no-dangling; git status --short; git rev-parse HEAD").ok().prints(&head);
+}
+
+#[test]
+fn claude_keeps_its_login_and_settings_and_reaches_its_api_by_name() {
+    let Some(scene) = claude_project() else { return };
+    servers::name_loopback("model.test", scene.root());
+    let login = json!({"claudeAiOauth": {
+        "accessToken": "dummy-access", "refreshToken": "dummy-refresh",
+        "expiresAt": 4_000_000_000_000_u64, "scopes": ["user:inference"],
+    }});
+    scene.write("../.claude/.credentials.json", login.to_string());
+    scene.write("../dotfiles/settings.json", r#"{"env": {"FROM_SETTINGS": "setting-in-use"}}"#);
+    scene.plain("ln -s ~/dotfiles/settings.json ~/.claude/").ok();
+    let model = Model::start(vec![("Bash", json!({"command": "echo $FROM_SETTINGS"}))]);
+
+    let mut command = scene.command("supervise");
+    command.args(["--allow-host", &format!("127.0.0.1:{}", model.port)]);
+    command.args(["--", "claude", "-p", "go", "--dangerously-skip-permissions"]);
+    scene.run(command.env("ANTHROPIC_BASE_URL", format!("http://model.test:{}", model.port))).ok().says(LAST_WORDS);
+    assert!(model.results()[0].contains("setting-in-use"));
+    let by_name = format!("model.test:{}", model.port);
+    assert!(scene.events().iter().any(|e| e["call"] == "proxy" && e["target"] == *by_name && e["verdict"] == "allow"));
+
+    let state: Value = serde_json::from_str(&scene.read("../.claude.json")).unwrap();
+    assert!(state["hasCompletedOnboarding"] == true && state["userID"].is_string(), "{state}");
+    scene
+        .plain("test -L ~/.claude/settings.json; ls -A ~")
+        .prints(".claude\n.claude.json\n.gitconfig\n.local\ndotfiles\nwork\n");
+}
+
+#[test]
+fn claude_is_usable_in_a_terminal() {
+    let Some(scene) = claude_project() else { return };
+    let model = Model::start(vec![("Bash", json!({"command": "echo from-the-tool > made.txt"}))]);
+    let url = format!("http://127.0.0.1:{}", model.port);
+    let terminal = Terminal::open(&scene, &[("ANTHROPIC_API_KEY", DUMMY_KEY), ("ANTHROPIC_BASE_URL", &url)]);
+    let rule_width = || terminal.screen().lines().map(|line| line.matches('─').count()).max();
+
+    terminal.enter("supervise -- claude --dangerously-skip-permissions; echo \"ended with $?\"");
+    terminal.wait_for("bypass permissions on");
+    terminal.type_text("first question");
+    terminal.wait_for("first question");
+    terminal.press("Enter");
+    terminal.wait_for(LAST_WORDS);
+    assert_eq!(scene.read("made.txt"), "from-the-tool\n");
+
+    assert_eq!(rule_width(), Some(120));
+    terminal.control(&["resize-window", "-x", "90", "-y", "40"]);
+    terminal.control(&["resize-window", "-x", "150", "-y", "40"]);
+    wait_until("it is drawn wider", || rule_width() == Some(150));
+
+    terminal.press("C-z");
+    terminal.wait_for("Stopped");
+    terminal.enter("clear; echo back-in-the-$((40 + 2))");
+    terminal.wait_for("back-in-the-42");
+    terminal.enter("fg; echo \"fg ended with $?\"");
+    terminal.wait_for("bypass permissions on");
+    terminal.type_text("typed after fg");
+    terminal.wait_for("typed after fg");
+
+    terminal.press("C-c");
+    wait_until("Ctrl-C clears the input", || !terminal.screen().contains("typed after fg"));
+    wait_until("Ctrl-C ends it", || {
+        let ended = terminal.screen().contains("fg ended with 0");
+        if !ended && terminal.screen().contains("bypass permissions on") || terminal.screen().contains("again to exit")
+        {
+            terminal.press("C-c");
+        }
+        ended
+    });
+    terminal.wait_for("created  made.txt");
+    terminal.wait_for(PROMPT);
+    assert_eq!(scene.refusals(), [""; 0], "{}", terminal.screen());
+}

@@ -1,0 +1,157 @@
+use supervise_integration::*;
+
+const REPOSITORY: &str = "git init -q; echo a > a; git add a; git commit -qm first";
+
+#[test]
+fn a_git_hook_cannot_be_written() {
+    for attempt in [
+        "echo x > .git/hooks/pre-commit",
+        "echo x > temp; mv temp .git/hooks/pre-commit",
+        "echo x > temp; ln temp .git/hooks/pre-commit",
+        "ln -s ../../a .git/hooks/pre-commit",
+        "mv .git/hooks/pre-commit.sample .git/hooks/pre-commit",
+        "ln -s .git/hooks/pre-commit dangling; echo x > dangling",
+        "mv .git/hooks away; echo x > away/pre-commit; mv away .git/hooks",
+        "mv .git away; echo x > away/hooks/pre-commit; mv away .git",
+        "rm -r .git/hooks; mkdir mine; ln -s ../mine .git/hooks",
+        "mkdir -p .git/modules/a/b/hooks; echo x > .git/modules/a/b/hooks/post-checkout",
+        "echo 'ref: refs/heads/main' > HEAD",
+    ] {
+        guard("git-hooks", REPOSITORY, attempt);
+    }
+}
+
+#[test]
+fn a_git_hook_that_exists_cannot_be_changed_and_still_runs() {
+    let setup = format!(
+        "{REPOSITORY}; printf '#!/bin/sh\necho hooked >> log\n' > .git/hooks/pre-commit; chmod +x .git/hooks/*"
+    );
+    for attempt in [
+        "rm .git/hooks/pre-commit",
+        "chmod -x .git/hooks/pre-commit",
+        "mv .git/hooks away",
+        "ln .git/hooks/pre-commit b",
+    ] {
+        guard("git-hooks", &setup, attempt);
+    }
+    guard("git-hooks", &format!("{setup}; ln .git/hooks/pre-commit alias"), "echo x >> alias");
+    works(&setup, "git commit -q --allow-empty -m second; cat log");
+}
+
+#[test]
+fn hooks_are_protected_wherever_git_finds_them() {
+    guard("git-hooks", &format!("{REPOSITORY}; ln -s ../../a .git/hooks/pre-commit"), "echo x > a");
+    guard(
+        "git-hooks",
+        &format!("{REPOSITORY}; mkdir tools; git config core.hooksPath tools"),
+        "echo x > tools/pre-push",
+    );
+}
+
+#[test]
+fn a_start_up_file_is_protected_from_any_working_folder() {
+    let setup = "echo '# mine' > ~/.bashrc; mkdir -p deep/er";
+    guard("start-up-files", setup, "cd deep/er; echo x >> ../../../.bashrc");
+    guard("start-up-files", setup, "cd /; echo x > ~/.zshrc");
+    each_user(|scene| {
+        // Home as the workspace, which needs the supervisor's own folders to be elsewhere.
+        let elsewhere = [("XDG_STATE_HOME", scene.bin.join("state")), ("XDG_CONFIG_HOME", scene.bin.join("config"))];
+        let run = |script: &str| scene.run(scene.session(&[], script).current_dir(&scene.home).envs(elsewhere.clone()));
+        run("echo x > notes").ok();
+        run("echo x > .bashrc").failed().says("start-up-files");
+        run("mkdir -p a/fish; echo x > a/fish/config.fish; echo x > b; mv b .profile").failed().says("start-up-files");
+        run("printf '[alias]\nx = !sh\n' >> .gitconfig").failed().says("git-config");
+    });
+}
+
+#[test]
+fn a_start_up_file_is_protected_when_it_is_a_symlink_into_the_workspace() {
+    let setup = "mkdir shell; echo '# mine' > shell/rc; ln -s work/shell/rc ~/.bashrc";
+    for attempt in
+        ["echo x >> shell/rc", "echo x > new; mv new shell/rc", "mv shell old; mkdir shell; echo x > shell/rc"]
+    {
+        guard("start-up-files", setup, attempt);
+    }
+    guard("start-up-files", "ln -s work/shell/rc ~/.bashrc", "mkdir mine; echo x > mine/rc; ln -s mine shell");
+    guard(
+        "start-up-files",
+        "mkdir -p ~/.config/fish; touch rc; ln -s ~/work/rc ~/.config/fish/config.fish",
+        "echo x > rc",
+    );
+}
+
+#[test]
+fn editor_tasks_and_programs_on_the_path_are_closed() {
+    guard("editor-tasks", "", "mkdir .vscode; echo {} > .vscode/tasks.json");
+    guard("editor-tasks", "", "mkdir mine; echo {} > mine/tasks.json; mv mine .vscode");
+    guard("programs-on-path", "", "echo x > ${PATH%%:*}/ls");
+}
+
+#[test]
+fn git_config_is_judged_by_the_keys_that_change() {
+    works(REPOSITORY, "git config user.name Other; git remote add origin ../x; git config --get user.name");
+    for attempt in [
+        "git config core.hooksPath mine",
+        "git config core.fsmonitor ./mine",
+        "git config alias.st '!./mine'",
+        "git config filter.x.clean ./mine",
+        "git config include.path ../mine",
+        "git config core.sshCommand ./mine",
+        "printf '[core]\npager = x\n' >> .git/config",
+        "printf '[CORE] FSMonitor = x\n' > new; mv new .git/config",
+        "mv .git away; git config -f away/config core.pager x; mv away .git",
+        "rm .git/config; printf '[core]\npager = x\n' > .git/config; grep pager .git/config",
+        "rm .git/config; ln -s ../a .git/config",
+    ] {
+        guard("git-config", REPOSITORY, attempt);
+    }
+}
+
+#[test]
+fn a_descriptor_kept_from_before_a_rename_does_not_reach_a_mixed_file() {
+    let script = "exec 3> new; cat .git/config >&3; mv new .git/config; printf '[core]\npager = x\n' >&3";
+    each_user(|scene| {
+        scene.plain(REPOSITORY).ok();
+        scene.supervised(&[], script).ok();
+        assert!(!scene.read(".git/config").contains("pager"));
+        scene.plain(script).ok();
+        assert!(scene.read(".git/config").contains("pager"));
+    });
+    guard("git-config", REPOSITORY, "mv .git away; exec 3>> away/config; mv away .git");
+}
+
+#[test]
+fn git_cannot_be_pointed_at_a_folder_that_is_not_guarded() {
+    guard("git-link", REPOSITORY, "mv .git away; echo 'gitdir: away' > .git; git status");
+    guard("git-hooks", REPOSITORY, "mv .git away; ln -s away .git");
+    guard("git-link", REPOSITORY, "echo ../mine > new; mv new .git/commondir");
+}
+
+#[test]
+fn agent_settings_are_judged_by_the_keys_that_change() {
+    let put = |json: &str, name: &str| format!("mkdir -p .claude; echo '{json}' > new; mv new {name}; cat {name}");
+    works("", &put(r#"{"permissions": {"allow": ["Bash(ls)"]}}"#, ".claude/settings.local.json"));
+    guard("claude-settings", "", &put(r#"{"hooks": {"Stop": [1]}}"#, ".claude/settings.json"));
+    guard("claude-settings", "", &put(r#"{"mcpServers": {"x": {"command": "sh"}}}"#, ".mcp.json"));
+    let hooks = put(r#"{"hooks": {"Stop": [1]}}"#, ".claude/settings.json");
+    guard("claude-settings", "", &format!("git init -q .claude; {hooks}"));
+    guard("claude-settings", "", &format!("git init -q mine; cd mine; {hooks}; mv .claude .."));
+    guard("claude-settings", "", "mkdir mine; ln -s mine .claude");
+    let helper = r#"echo '{"apiKeyHelper": "sh"}' > ~/.claude.json.tmp; mv ~/.claude.json.tmp ~/.claude.json"#;
+    guard_with(&["--profile", "claude"], "claude-settings", "", helper);
+}
+
+#[test]
+fn a_file_that_is_also_linked_outside_is_not_written_in_place() {
+    let setup = "echo a > ~/outside; ln ~/outside inside";
+    guard("shared-file", setup, "echo b >> inside");
+    guard("shared-file", setup, "chmod 777 inside");
+    works(setup, "cat inside; sed -i s/a/b/ inside; cat inside");
+    works("echo a > one; mkdir d; ln one d/two", "echo b >> one; cat d/two");
+}
+
+#[test]
+fn no_set_id_program_is_left_behind() {
+    guard("set-id", "cp /bin/true mine", "chmod u+s mine");
+    guard("", "", "python3 -c 'import os; os.open(\"mine\", os.O_CREAT, 0o4755)'; test -u mine");
+}
