@@ -16,3 +16,13 @@ mod state;
 #[allow(unsafe_code)]
 mod sys;
 mod text;
+
+/// Checks a file that is made from the source, or rewrites it if `UPDATE_DOCS` is set.
+#[cfg(test)]
+fn assert_document(path: &str, content: &str) {
+    let file = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path);
+    if std::env::var_os("UPDATE_DOCS").is_some() {
+        std::fs::write(&file, content).unwrap();
+    }
+    assert!(std::fs::read_to_string(file).unwrap() == content, "{path} is out of date; run `UPDATE_DOCS=1 cargo test`");
+}

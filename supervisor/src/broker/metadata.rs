@@ -87,8 +87,13 @@ impl Broker {
         // `cp -a` sets the mode of each folder that it makes, whatever its name.
         let access =
             if node.stat.is_dir() && self.origins.made(&node.stat) { Access::Folder } else { Access::Metadata };
+        let is_new = node.stat.links == 1 && self.origins.made(&node.stat) && self.recorder.has(&node.path);
         let is_given = is_times && self.origins.inherited(&node.stat, OFlag::O_WRONLY);
         if is_given || self.procfs.is_anonymous(&node) || self.terminals.is_own(&node) {
+            call.confirm()?;
+        } else if is_new {
+            // Its creation is in the trail and in the snapshots already. An archive makes three such calls a file.
+            self.judge_file(call, &node, access)?;
             call.confirm()?;
         } else if is_times {
             let verdict = self.judge_file(call, &node, access)?;

@@ -347,3 +347,28 @@ fn sockets() -> Vec<Row> {
         .unless(listed),
     ]
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_page_in_docs_is_this_table() {
+        let mut page = String::from(
+            "# System calls\n\nA call that is not in this table fails with `ENOSYS`, and so does every call through the i386 \
+             and x32 entries.\nA call that an architecture lacks is skipped there. The page is made from \
+             `supervisor/src/confine/table.rs`\nby `UPDATE_DOCS=1 cargo test`.\n\n| Calls | Treatment | Why |\n|-|-|-|\n",
+        );
+        for row in rows(Mode { reads: Reads::Brokered, scoped_signals: true }) {
+            let calls: Vec<String> = row.calls.split_whitespace().map(|call| format!("`{call}`")).collect();
+            let treatment = match row.treatment {
+                Treatment::Pass => "pass".to_owned(),
+                Treatment::Trap(_) => "trap".to_owned(),
+                Treatment::Refuse(errno) => format!("`{errno:?}`"),
+            };
+            let some = if row.passes.is_empty() { "" } else { "pass or " };
+            page += &format!("| {} | {some}{treatment} | {} |\n", calls.join(" "), row.reason);
+        }
+        crate::assert_document("docs/syscalls.md", &page);
+    }
+}

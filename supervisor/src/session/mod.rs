@@ -7,6 +7,7 @@ pub mod tasks;
 mod tracer;
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use nix::errno::Errno;
 use parking_lot::Mutex;
@@ -29,7 +30,7 @@ const MAX_TARGET: usize = 8192;
 /// What the broker, the tracer and the proxy share.
 pub struct Session {
     pub kernel: Kernel,
-    pub filter: Filter,
+    pub filter: Arc<Filter>,
     pub policy: Policy,
     pub trail: Trail,
     pub tasks: Mutex<Tasks>,

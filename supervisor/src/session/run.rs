@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 use std::thread;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use nix::errno::Errno;
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -74,6 +74,10 @@ pub fn run(request: &Request<'_>) -> anyhow::Result<u8> {
     kernel::drop_capabilities().context("cannot drop capabilities")?;
     sys::fs::withhold_inherited_descriptors()?;
     let signal_mask = signals::block()?;
+    let filter = Arc::new(Filter::new(Mode { reads: request.reads, scoped_signals: kernel.scopes_signals() })?);
+    // A third of the start-up time, so it runs beside the rest.
+    let compiling = filter.clone();
+    let compiled = thread::Builder::new().spawn(move || compiling.program())?;
     let name = &request.command[0];
     let Some(program) = find(name) else {
         summary::say(&format!("{}: command not found", text::word(name.as_bytes())));
@@ -103,7 +107,7 @@ pub fn run(request: &Request<'_>) -> anyhow::Result<u8> {
     let environment = environment(&profile, &temp.0, &proxy)?;
     let session = Arc::new(Session {
         kernel,
-        filter: Filter::new(Mode { reads: request.reads, scoped_signals: kernel.scopes_signals() })?,
+        filter,
         policy: profile.policy,
         trail: Trail::create(&folder.path, &folder.record.id)?,
         tasks: Mutex::default(),
@@ -127,7 +131,7 @@ pub fn run(request: &Request<'_>) -> anyhow::Result<u8> {
         arguments: &words.into_iter().map(CString::new).collect::<Result<Vec<_>, _>>()?,
         environment: &environment,
         ruleset: layers.session.as_fd(),
-        filter: &session.filter.program()?,
+        filter: &compiled.join().map_err(|_| anyhow!("cannot compile the filter"))??,
         signal_mask,
     };
     prctl::set_child_subreaper(true)?;

@@ -10,7 +10,7 @@ use anyhow::Context;
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, OFlag, readlinkat};
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
+use xxhash_rust::xxh3::Xxh3Default;
 
 use super::journal::{Image, Journal};
 use crate::sys::fs::{Stat, open_exact, open_own, set_mode, stat};
@@ -140,20 +140,20 @@ fn digest(path: &Path, handle: impl AsFd, stat: &Stat) -> io::Result<String> {
     if stat.size > HASHED_SIZE {
         return Ok(by_time());
     }
-    let mut hasher = Sha256::new();
+    let mut hasher = Xxh3Default::new();
     // `git status` rewrites the index without changing what is staged.
     let is_index = paths::name(path) == b"index" && super::git_folder_of(path).is_some();
     if let Some(index) = is_index.then(|| git2::Index::open(path).ok()).flatten() {
         for entry in index.iter() {
-            hasher.update([entry.id.as_bytes(), &entry.mode.to_le_bytes(), &entry.path, b"\0"].concat());
+            hasher.update(&[entry.id.as_bytes(), &entry.mode.to_le_bytes(), &entry.path, b"\0"].concat());
         }
     } else {
         let Ok(file) = open_own(handle, stat) else { return Ok(by_time()) };
         let mut content = Vec::with_capacity(stat.size as usize);
         file.take(stat.size).read_to_end(&mut content)?;
-        hasher.update(content);
+        hasher.update(&content);
     }
-    Ok(hex::encode(hasher.finalize()))
+    Ok(format!("{:032x}", hasher.digest128()))
 }
 
 fn same_content(mut file: File, mut saved: impl Read, mut size: u64) -> io::Result<bool> {
