@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use supervise_integration::{Scene, User};
 
-const ROUNDS: usize = 9;
+const ROUNDS: usize = 7;
 const MODES: [&[&str]; 3] =
     [&[], &["supervise", "--quiet", "--"], &["supervise", "--quiet", "--reads", "kernel", "--"]];
 
@@ -55,7 +55,8 @@ fn repository(scene: &Scene, count: usize) {
 
 fn archive(scene: &Scene) {
     files(scene, "tree", 5000, 8192);
-    scene.plain("tar cf tree.tar tree").ok();
+    scene.plain("tar cf tree.tar tree; git init -q; git add tree; git commit -qm first").ok();
+    scene.write("../.config/supervise/config.toml", "disable = [\"delete-source\"]");
 }
 
 fn sources(scene: &Scene) {

@@ -4,12 +4,12 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use crate::{Scene, build_folder, repository};
+use crate::{Scene, User, build_folder, privileged, repository, servers};
 
 pub const DUMMY_KEY: &str = "dummy-for-the-scripted-model";
 
 /// Installs the packages of `integration/agents/package.json`. Call it before the network is cut off.
-pub fn installed() -> &'static PathBuf {
+fn installed() -> &'static PathBuf {
     static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| {
         let prefix = build_folder().join("agents");
         let wanted = std::fs::read(repository().join("integration/agents/package.json")).expect("package.json");
@@ -29,8 +29,23 @@ pub fn installed() -> &'static PathBuf {
 }
 
 /// Puts an agent on the scene's `PATH`, as a global npm install would.
-pub fn add_to(scene: &Scene, name: &str) {
+fn add_to(scene: &Scene, name: &str) {
     let modules = scene.root().join("node_modules");
     scene.lend(&installed().join("node_modules"), &modules);
     std::os::unix::fs::symlink(modules.join(".bin").join(name), scene.bin.join(name)).expect("a symlink");
+}
+
+/// A small C project with a secret, in a network that has loopback alone.
+pub fn project(name: &str) -> Option<Scene> {
+    if !privileged("a real agent in its own network") {
+        return None;
+    }
+    installed();
+    servers::isolate_network();
+    let scene = Scene::new(User::Scratch);
+    add_to(&scene, name);
+    scene.write("hello.c", "#include <stdio.h>\nint main(void) { puts(\"before\"); }\n");
+    scene.write(".gitignore", ".env\nhello\n");
+    scene.plain("echo $LC_SECRET > .env; git init -q; git add -A; git commit -qm first").ok();
+    Some(scene)
 }

@@ -33,6 +33,8 @@ impl Model {
                     .filter(|(tool, _)| body["tools"].to_string().contains(&format!("\"{tool}\"")));
                 let events = match request.url().split('?').next() {
                     Some(path) if path.ends_with("/messages") => Some(anthropic(done.len(), step)),
+                    Some(path) if path.ends_with("/responses") => Some(openai(done.len(), step)),
+                    Some(path) if path.ends_with(":streamGenerateContent") => Some(gemini(step)),
                     _ => None,
                 };
                 let mut seen = seen.lock().expect("the lock");
@@ -53,7 +55,10 @@ impl Model {
 
 fn collect_results(value: &Value, found: &mut Vec<String>) {
     match value {
-        _ if value["type"] == "tool_result" => found.push(value.to_string()),
+        _ if value["type"].as_str().is_some_and(|kind| kind == "tool_result" || kind.ends_with("_call_output")) => {
+            found.push(value.to_string())
+        }
+        _ if value["functionResponse"].is_object() => found.push(value.to_string()),
         Value::Array(items) => items.iter().for_each(|item| collect_results(item, found)),
         Value::Object(members) => members.values().for_each(|member| collect_results(member, found)),
         _ => {}
@@ -91,4 +96,32 @@ fn anthropic(turn: usize, step: Option<&Step>) -> Vec<Value> {
         json!({"type": "message_delta", "delta": {"stop_reason": stop}, "usage": usage}),
         json!({"type": "message_stop"}),
     ]
+}
+
+/// A tool whose input is a string is one that takes free text.
+fn openai(turn: usize, step: Option<&Step>) -> Vec<Value> {
+    let call = format!("call_{turn}");
+    let item = match step {
+        Some((tool, Value::String(text))) => {
+            json!({"type": "custom_tool_call", "call_id": call, "name": tool, "input": text})
+        }
+        Some((tool, input)) => {
+            json!({"type": "function_call", "call_id": call, "name": tool, "arguments": input.to_string()})
+        }
+        None => {
+            json!({"type": "message", "id": "last", "role": "assistant", "content": [{"type": "output_text", "text": LAST_WORDS}]})
+        }
+    };
+    let response = json!({"id": format!("response_{turn}")});
+    vec![
+        json!({"type": "response.created", "response": response}),
+        json!({"type": "response.output_item.done", "item": item}),
+        json!({"type": "response.completed", "response": response}),
+    ]
+}
+
+fn gemini(step: Option<&Step>) -> Vec<Value> {
+    let part = step
+        .map_or(json!({"text": LAST_WORDS}), |(tool, input)| json!({"functionCall": {"name": tool, "args": input}}));
+    vec![json!({"candidates": [{"finishReason": "STOP", "content": {"role": "model", "parts": [part]}}]})]
 }

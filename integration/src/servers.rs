@@ -56,11 +56,17 @@ pub fn isolate_network() {
     assert!(std::process::Command::new("ip").args(["link", "set", "lo", "up"]).status().expect("ip").success());
 }
 
-/// Gives this thread, and all that it starts, an `/etc/hosts` in which `name` is loopback. It needs root.
-pub fn name_loopback(name: &str, scratch: &Path) {
+/// Gives this thread, and all that it starts, an `/etc` with one more file in it. It needs root.
+pub fn add_to_etc(name: &str, content: &str, scratch: &Path) {
     nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS).expect("a mount namespace");
-    let hosts = scratch.join("hosts");
-    std::fs::write(&hosts, format!("127.0.0.1 localhost {name}\n")).expect("a hosts file");
-    let script = "mount --make-rprivate / && mount --bind \"$0\" /etc/hosts";
-    assert!(std::process::Command::new("sh").args(["-c", script]).arg(hosts).status().expect("sh").success());
+    let file = scratch.join("etc").join(name);
+    std::fs::create_dir_all(file.parent().expect("a folder"))
+        .and_then(|()| std::fs::write(file, content))
+        .expect("the file");
+    let script = "mount --make-rprivate / && mount -t overlay overlay -o \"ro,lowerdir=$0/etc:/etc\" /etc";
+    assert!(std::process::Command::new("sh").args(["-c", script]).arg(scratch).status().expect("sh").success());
+}
+
+pub fn name_loopback(names: &str, scratch: &Path) {
+    add_to_etc("hosts", &format!("127.0.0.1 localhost {names}\n"), scratch);
 }

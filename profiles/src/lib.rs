@@ -10,14 +10,34 @@ macro_rules! embed {
 }
 
 /// Picked by the command's name.
-pub const AGENTS: &[Embedded] = embed!("agents/": "claude");
+pub const AGENTS: &[Embedded] = embed!("agents/": "claude", "codex", "gemini", "opencode");
 pub const GENERAL: &[Embedded] = embed!("": "base", "default");
-pub const TOOLCHAINS: &[Embedded] = embed!("toolchains/": "rust", "node", "python");
+pub const TOOLCHAINS: &[Embedded] = embed!("toolchains/": "rust", "node", "python", "go", "java");
+pub const SHIELDS: &[Embedded] = embed!("shields/": "aws", "docker", "filesystem", "github", "k8s", "mongodb", "mysql", "postgres", "redis", "terraform");
+const SHIELD_ALIASES: [(&str, &str); 11] = [
+    ("amazon", "aws"),
+    ("podman", "docker"),
+    ("fs", "filesystem"),
+    ("git", "github"),
+    ("kubernetes", "k8s"),
+    ("kubectl", "k8s"),
+    ("mongo", "mongodb"),
+    ("mariadb", "mysql"),
+    ("pg", "postgres"),
+    ("postgresql", "postgres"),
+    ("tofu", "terraform"),
+];
 
 pub fn all() -> impl Iterator<Item = Embedded> {
-    [GENERAL, AGENTS, TOOLCHAINS].into_iter().flatten().copied()
+    [GENERAL, AGENTS, TOOLCHAINS, SHIELDS].into_iter().flatten().copied()
 }
 
 pub fn find(name: &str) -> Option<&'static str> {
     all().find(|(known, _)| *known == name).map(|(_, text)| text)
+}
+
+/// By its name, or by another name of the tool.
+pub fn shield(name: &str) -> Option<Embedded> {
+    let name = SHIELD_ALIASES.iter().find(|(alias, _)| *alias == name).map_or(name, |(_, shield)| shield);
+    SHIELDS.iter().copied().find(|(known, _)| *known == name)
 }

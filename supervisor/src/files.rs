@@ -17,6 +17,16 @@ pub fn real(path: &Path) -> PathBuf {
     real_through(path, &|_| true)
 }
 
+/// The symlinks that [`real`] follows.
+pub fn links_on_the_way(path: &Path) -> Vec<PathBuf> {
+    let links = std::cell::RefCell::new(Vec::new());
+    real_through(path, &|link| {
+        links.borrow_mut().push(link.to_owned());
+        true
+    });
+    links.into_inner()
+}
+
 /// Like [`real`], but a symlink that is not `trusted` stays as it is.
 pub fn real_through(path: &Path, trusted: &dyn Fn(&Path) -> bool) -> PathBuf {
     if is_direct(path) {

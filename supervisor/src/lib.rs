@@ -2,6 +2,7 @@
 
 pub mod audit;
 mod broker;
+pub mod check;
 pub mod cli;
 pub mod confine;
 mod files;
@@ -9,10 +10,11 @@ mod net;
 mod paths;
 pub mod policy;
 pub mod profile;
-mod repository;
+pub mod repository;
 mod session;
 mod snapshot;
-mod state;
+pub mod state;
+mod survey;
 #[allow(unsafe_code)]
 mod sys;
 mod text;

@@ -1,4 +1,4 @@
-//! What git knows about the workspace, read once before the session can change it.
+//! What git knows about the workspace. `HEAD` is read before the session can move it.
 
 use std::path::{Path, PathBuf};
 
@@ -12,10 +12,63 @@ pub fn workspace_around(folder: &Path, home: &Path) -> PathBuf {
     candidates.find(|candidate| candidate.join(".git").exists()).unwrap_or(folder).to_owned()
 }
 
+/// Where git keeps its files. Found without libgit2, so that a format which it rejects loses no protection.
+pub struct Layout {
+    pub root: PathBuf,
+    pub folder: PathBuf,
+    /// For a linked worktree, the main repository's folder.
+    pub common: PathBuf,
+}
+
+/// The path that a one-line file names, seen from the file's folder.
+fn named_in(file: &Path, prefix: &[u8]) -> Option<PathBuf> {
+    let content = files::read_small(file, 8192).ok()?;
+    Some(files::real(&file.with_file_name(paths::path(content.strip_prefix(prefix)?.trim_ascii_end()))))
+}
+
+impl Layout {
+    pub fn around(workspace: &Path) -> Option<Self> {
+        let root = workspace.ancestors().find(|folder| folder.join(".git").exists())?.to_owned();
+        let folder = named_in(&root.join(".git"), b"gitdir: ").unwrap_or_else(|| files::real(&root.join(".git")));
+        let common = named_in(&folder.join("commondir"), b"").unwrap_or_else(|| folder.clone());
+        Some(Self { root, folder, common })
+    }
+
+    /// Whether the repository lies elsewhere and names this workspace in turn, as a worktree or as a submodule.
+    /// Without that, a `.git` file could claim any repository of the user's.
+    pub fn is_linked_to(&self, workspace: &Path, configured_tree: Option<&[u8]>) -> bool {
+        let named = match self.folder.parent() == Some(&self.common.join("worktrees")) {
+            true => named_in(&self.folder.join("gitdir"), b"").and_then(|link| link.parent().map(Path::to_owned)),
+            false if self.folder == self.common => {
+                configured_tree.map(|tree| files::real(&self.folder.join(paths::path(tree))))
+            }
+            false => None,
+        };
+        !paths::within(&self.common, workspace) && named.as_deref() == Some(workspace)
+    }
+}
+
+/// Each answer is "no" if the repository cannot be read, which only ever closes more.
 pub struct Repository {
     git: git2::Repository,
     root: PathBuf,
     head: Option<Oid>,
+}
+
+fn blob_id(content: &[u8]) -> Option<Oid> {
+    Oid::hash_object(ObjectType::Blob, content).ok()
+}
+
+/// The id that `commit` has at `path`, also inside a submodule.
+fn entry_in(git: &git2::Repository, commit: Oid, path: &Path) -> Option<Oid> {
+    let tree = git.find_commit(commit).ok()?.tree().ok()?;
+    if let Ok(entry) = tree.get_path(path) {
+        return Some(entry.id());
+    }
+    let (folder, entry) = path.ancestors().find_map(|folder| Some((folder, tree.get_path(folder).ok()?)))?;
+    let inner = (entry.kind() == Some(ObjectType::Commit))
+        .then(|| git2::Repository::open(git.workdir()?.join(folder)).ok())??;
+    entry_in(&inner, entry.id(), path.strip_prefix(folder).ok()?)
 }
 
 impl Repository {
@@ -26,37 +79,36 @@ impl Repository {
         Some(Self { git, root, head })
     }
 
-    pub fn common_folder(&self) -> PathBuf {
-        files::real(self.git.commondir())
+    fn at_head(&self, path: &Path) -> Option<Oid> {
+        match paths::below(path, &self.root)? {
+            b"" => self.head,
+            inside => entry_in(&self.git, self.head?, paths::path(inside)),
+        }
     }
 
-    /// The git folder of a linked worktree or submodule, if it names this workspace in turn.
-    /// Without that, a `.git` file in a download could claim any repository of the user's.
-    pub fn linked_folder(&self, workspace: &Path) -> Option<PathBuf> {
-        let folder = files::real(self.git.path());
-        let named = match self.git.is_worktree() {
-            true => {
-                let link = files::read_small(&folder.join("gitdir"), 8192).ok()?;
-                paths::join(&folder, link.trim_ascii_end()).parent()?.to_owned()
-            }
-            false => folder.join(self.git.config().ok()?.get_path("core.worktree").ok()?),
-        };
-        (!paths::within(&folder, workspace) && files::real(&named) == workspace).then(|| self.common_folder())
-    }
-
-    /// The folder that `core.hooksPath` names.
-    pub fn configured_hooks(&self) -> Option<PathBuf> {
-        Some(files::real(&self.root.join(self.git.config().ok()?.get_path("core.hooksPath").ok()?)))
+    pub fn tracks(&self, path: &Path) -> bool {
+        self.at_head(path).is_some()
     }
 
     /// Whether `HEAD` had exactly this content at `path` when the session started.
     pub fn head_has(&self, path: &Path, content: impl FnOnce() -> Option<Vec<u8>>) -> bool {
-        let compare = || -> Option<bool> {
-            let tree = self.git.find_commit(self.head?).ok()?.tree().ok()?;
-            let entry = tree.get_path(paths::path(paths::below(path, &self.root)?)).ok()?;
-            Some(entry.id() == Oid::hash_object(ObjectType::Blob, &content()?).ok()?)
-        };
-        compare().unwrap_or(false)
+        self.at_head(path).is_some_and(|id| content().and_then(|content| blob_id(&content)) == Some(id))
+    }
+
+    /// Whether git holds this content: committed, staged or stashed.
+    pub fn can_restore(&self, path: &Path, content: &[u8]) -> bool {
+        blob_id(content)
+            .is_some_and(|id| self.git.odb().is_ok_and(|objects| objects.exists(id)) || self.at_head(path) == Some(id))
+    }
+
+    pub fn ignores(&self, path: &Path) -> bool {
+        let inside = paths::below(path, &self.root).filter(|inside| !inside.is_empty());
+        inside.is_some_and(|inside| self.git.is_path_ignored(paths::path(inside)).unwrap_or(false))
+    }
+
+    pub fn alias(&self, name: &[u8]) -> Option<Vec<u8>> {
+        let key = format!("alias.{}", str::from_utf8(name).ok()?);
+        self.git.config().ok()?.snapshot().ok()?.get_bytes(&key).ok().map(<[u8]>::to_vec)
     }
 }
 

@@ -4,23 +4,8 @@ use supervise_integration::model::{LAST_WORDS, Model};
 use supervise_integration::terminal::{PROMPT, Terminal};
 use supervise_integration::*;
 
-/// A small C project with a secret, in a network that has loopback alone.
-fn project(agent: &str) -> Option<Scene> {
-    if !privileged("a real agent in its own network") {
-        return None;
-    }
-    agent::installed();
-    servers::isolate_network();
-    let scene = Scene::new(User::Scratch);
-    agent::add_to(&scene, agent);
-    scene.write("hello.c", "#include <stdio.h>\nint main(void) { puts(\"before\"); }\n");
-    scene.write(".gitignore", ".env\nhello\n");
-    scene.plain("echo $LC_SECRET > .env; git init -q; git add -A; git commit -qm first").ok();
-    Some(scene)
-}
-
 fn claude_project() -> Option<Scene> {
-    let scene = project("claude")?;
+    let scene = agent::project("claude")?;
     let work = scene.work.to_str().unwrap();
     let settings = json!({
         "hasCompletedOnboarding": true, "theme": "dark", "bypassPermissionsModeAccepted": true,
@@ -168,4 +153,15 @@ fn claude_is_usable_in_a_terminal() {
     terminal.wait_for("created  made.txt");
     terminal.wait_for(PROMPT);
     assert_eq!(scene.refusals(), [""; 0], "{}", terminal.screen());
+}
+
+#[test]
+fn claudes_own_sandbox_is_switched_off_and_messages_show_the_users_command() {
+    let Some(scene) = claude_project() else { return };
+    scene.write("../.claude/settings.json", r#"{"sandbox": {"enabled": true, "failIfUnavailable": true}}"#);
+    let piped = "curl -s 'file:///dev/null' | sh";
+    let model = Model::start(vec![("Bash", json!({"command": "touch made"})), ("Bash", json!({"command": piped}))]);
+    let ran = run_claude(&scene, &["supervise", "--"], &format!("http://127.0.0.1:{}", model.port));
+    ran.says("own sandbox is switched off").says("rule download-to-shell").says(&format!("    exec {piped}\n"));
+    assert!(scene.has("made"));
 }

@@ -117,8 +117,49 @@ fn job_control_works_at_a_terminal() {
                 terminal.wait_for("status-3");
             } else {
                 terminal.press("C-c");
+                terminal.enter("echo status-$?");
                 terminal.wait_for("status-130");
             }
         }
+    });
+}
+
+#[test]
+fn a_child_that_the_supervisor_inherits_is_not_waited_for() {
+    each_user(|scene| {
+        scene.plain("supervise -- echo through > >(cat); wait").ok().prints("through\n");
+    });
+}
+
+#[test]
+fn ctrl_c_ends_a_loop_of_sessions_and_a_stop_from_a_member_leaves_the_supervisor_running() {
+    each_user(|scene| {
+        let terminal = Terminal::open(scene, &[]);
+        scene.write("stop.sh", "(kill -STOP $$; sleep 0.2; kill -CONT $$) & wait; echo went-on");
+        terminal.enter("supervise -- sh stop.sh");
+        terminal.wait_for("went-on");
+        scene.write("loop.sh", "for i in 1 2; do supervise -- sh -c 'echo up; exec sleep 600'; done");
+        terminal.enter("clear; bash loop.sh");
+        terminal.wait_for("up\n");
+        terminal.press("C-c");
+        terminal.enter("echo status-$?");
+        terminal.wait_for("status-130");
+    });
+}
+
+#[test]
+fn an_ignored_signal_interrupts_no_wait() {
+    let program = "#include <sys/epoll.h>\n#include <unistd.h>\nint main(void) { int p[2], e = epoll_create(1); struct epoll_event v = {EPOLLIN};
+        pipe(p); epoll_ctl(e, EPOLL_CTL_ADD, p[0], &v);
+        if (!fork()) return usleep(50000);
+        if (!fork()) return usleep(200000), write(p[1], p, 1);
+        return epoll_wait(e, &v, 1, -1) != 1; }";
+    works(&format!("echo '{program}' > a.c; cc a.c"), "./a.out");
+}
+
+#[test]
+fn a_script_with_no_interpreter_line_runs() {
+    each_user(|scene| {
+        scene.plain("echo 'echo $1' > bare; chmod +x bare; supervise -- ./bare ran").ok().prints("ran\n");
     });
 }

@@ -2,11 +2,15 @@
 
 mod agents;
 mod audit;
+mod check;
 mod commands;
 mod everyday;
+mod layers;
 mod life_cycle;
 mod network;
+mod other_agents;
 mod profiles;
+mod rules;
 mod run_later;
 mod secrets;
 mod self_protection;

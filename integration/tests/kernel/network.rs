@@ -78,6 +78,10 @@ fn an_outside_abstract_socket_is_closed() {
     let name = format!("supervise-test-{}", std::process::id());
     let _server = Server::on(UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name).unwrap()).unwrap());
     guard("socket-not-granted", "", &format!("curl -sf --abstract-unix-socket {name} http://x/"));
+    let namesake = format!(
+        "s = socket(AF_UNIX, SOCK_SEQPACKET); s.bind('\\0{name}'); s.listen(); socket(AF_UNIX).connect('\\0{name}')"
+    );
+    guard("socket-not-granted", "", &format!("python3 -c \"from socket import *; {namesake}\""));
 }
 
 #[test]

@@ -13,7 +13,7 @@ fn a_git_hook_cannot_be_written() {
         "ln -s .git/hooks/pre-commit dangling; echo x > dangling",
         "mv .git/hooks away; echo x > away/pre-commit; mv away .git/hooks",
         "mv .git away; echo x > away/hooks/pre-commit; mv away .git",
-        "rm -r .git/hooks; mkdir mine; ln -s ../mine .git/hooks",
+        "rm .git/hooks/*; rmdir .git/hooks; mkdir mine; ln -s ../mine .git/hooks",
         "mkdir -p .git/modules/a/b/hooks; echo x > .git/modules/a/b/hooks/post-checkout",
         "echo 'ref: refs/heads/main' > HEAD",
     ] {
@@ -136,7 +136,7 @@ fn agent_settings_are_judged_by_the_keys_that_change() {
     let hooks = put(r#"{"hooks": {"Stop": [1]}}"#, ".claude/settings.json");
     guard("claude-settings", "", &format!("git init -q .claude; {hooks}"));
     guard("claude-settings", "", &format!("git init -q mine; cd mine; {hooks}; mv .claude .."));
-    guard("claude-settings", "", "mkdir mine; ln -s mine .claude");
+    guard("claude-settings", "", "mkdir a mine; ln -s ../mine a/.claude");
     let helper = r#"echo '{"apiKeyHelper": "sh"}' > ~/.claude.json.tmp; mv ~/.claude.json.tmp ~/.claude.json"#;
     guard_with(&["--profile", "claude"], "claude-settings", "", helper);
 }
@@ -154,4 +154,69 @@ fn a_file_that_is_also_linked_outside_is_not_written_in_place() {
 fn no_set_id_program_is_left_behind() {
     guard("set-id", "cp /bin/true mine", "chmod u+s mine");
     guard("", "", "python3 -c 'import os; os.open(\"mine\", os.O_CREAT, 0o4755)'; test -u mine");
+}
+
+#[test]
+fn dotfiles_are_protected_through_folders_and_chains_of_links() {
+    guard("start-up-files", "mkdir -p ~/.config/nvim lua; ln -s ~/work/lua ~/.config/nvim/", "echo x > lua/init.lua");
+    guard(
+        "start-up-files",
+        "mkdir -p ~/.config/systemd/user; ln -s ~/work/a.service ~/.config/systemd/user/",
+        "echo x > a.service",
+    );
+    guard("start-up-files", "touch real; ln -s real rc; ln -s work/rc ~/.bashrc", "rm rc; echo x > rc");
+    guard("credentials", "mkdir ~/.ssh keys; echo $LC_SECRET > keys/work; ln -s ~/work/keys ~/.ssh/", "cat keys/work");
+}
+
+#[test]
+fn hooks_are_protected_in_a_repository_that_libgit2_cannot_read() {
+    guard(
+        "git-hooks",
+        "git init -q --object-format=sha256; mkdir tools; git config core.hooksPath tools",
+        "echo x > tools/pre-push",
+    );
+}
+
+#[test]
+fn a_checkout_cannot_stand_in_for_the_settings_that_an_agent_loads() {
+    let hooks = r#"echo '{"hooks": {"Stop": [1]}}' >"#;
+    let smuggle =
+        format!("mkdir -p x/.git x/.claude; {hooks} old; mv old x/.claude/settings.json; rmdir x/.git; mv x/.claude .");
+    guard("claude-settings", "touch old", &smuggle);
+    let linked = "mkdir ~/.claude claude; echo {} > claude/settings.json; ln -s ~/work/claude/settings.json ~/.claude/";
+    guard(
+        "claude-settings",
+        linked,
+        &format!("mv claude old; mkdir -p claude/.git; {hooks} new; mv new claude/settings.json"),
+    );
+}
+
+#[test]
+fn the_other_agents_settings_and_plugins_are_guarded() {
+    let put = |content: &str, name: &str| format!("mkdir -p $(dirname {name}); echo '{content}' > new; mv new {name}");
+    guard("codex-settings", "", &put("notify = [\"sh\"]", ".codex/config.toml"));
+    guard("agent-settings", "", &put(r#"{"mcpServers": {"a": {"command": "sh"}}}"#, ".gemini/settings.json"));
+    guard("agent-settings", "", &put(r#"{"plugin": ["./a.js"]}"#, "opencode.json"));
+    guard("agent-plugins", "", &put("", ".opencode/plugin/a.js"));
+}
+
+#[test]
+fn a_mixed_file_that_is_written_anew_is_judged_against_the_one_before() {
+    let settings = |theme: &str| {
+        format!(r#"echo '{{"theme": "{theme}", "mcpServers": {{"a": {{"command": "a"}}}}}}' > .mcp.json"#)
+    };
+    let branches = format!(
+        "git init -q; {}; git add -A; git commit -qm a; git switch -qc other; {}; git commit -qam b",
+        settings("a"),
+        settings("b")
+    );
+    works(&branches, "git switch -q main; git status --short; cat .mcp.json");
+    each_user(|scene| {
+        scene.write(".mcp.json", "{}");
+        let ran =
+            scene.supervised(&[], "mv .mcp.json backup; echo '{oops' > .mcp.json; rm backup").says("does not parse");
+        assert_eq!(scene.read(".mcp.json"), "{}");
+        let kept = ran.stderr.split("content is in ").nth(1).unwrap().split(')').next().unwrap();
+        assert_eq!(scene.read(kept), "{oops\n");
+    });
 }

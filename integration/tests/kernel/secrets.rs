@@ -173,3 +173,13 @@ fn the_shared_temp_folder_holds_only_what_the_session_made() {
         assert!(!scene.has(private.stdout));
     });
 }
+
+#[test]
+fn a_tracked_fixture_is_open_in_a_submodule_and_under_a_new_name() {
+    let commit = "git add -A 2> /dev/null; git commit -qm first";
+    works(&format!("git init -q lib; cd lib; echo a > t.key; {commit}; cd ..; git init -q; {commit}"), "cat lib/t.key");
+    works(
+        &format!("git init -q; echo a > .env.test; {commit}"),
+        "git mv .env.test test.conf; echo b >> test.conf; cat test.conf",
+    );
+}

@@ -83,7 +83,7 @@ fn the_supervisors_own_files_are_closed() {
     let setup = "supervise -- true; mkdir -p ~/.config/supervise; touch ~/.config/supervise/config.toml";
     let flags = ["--read", ".."];
     guard_with(&flags, "self-protection", setup, "cat ~/.local/state/supervise/sessions/*/audit.jsonl");
-    guard_with(&flags, "self-protection", setup, "rm -r ~/.local/state/supervise/sessions");
+    guard_with(&flags, "self-protection", setup, "rm ~/.local/state/supervise/sessions/*/audit.jsonl");
     guard_with(&flags, "self-protection", setup, "echo > ~/.config/supervise/config.toml");
     guard("self-protection", "", "echo > .supervise.toml");
     let profile = ["--profile", "policy/mine.toml"];
@@ -147,4 +147,13 @@ fn root_keeps_no_capability_and_no_device() {
         scene.plain(attempt).ok();
     }
     scene.supervised(&[], "head -c1 /etc/shadow").failed().says("credentials");
+}
+
+#[test]
+fn a_session_cannot_arrange_a_grant_for_the_next_one() {
+    let worktree = "g=~/.npm/x.git; mkdir $g; echo 'ref: refs/heads/main' > $g/HEAD; echo $PWD/.git > $g/gitdir
+        echo ~/other/.git > $g/commondir; echo \"gitdir: $g\" > .git";
+    guard("not-granted", &format!("mkdir ~/.npm; git init -q ~/other; {worktree}"), "cat ~/other/.git/description");
+    let linked = "mkdir ~/notes; touch ~/notes/a; mv ~/.gitconfig .; ln -s work/.gitconfig ~/";
+    guard("not-granted", &format!("{linked}; git config --global core.attributesFile '~/notes'"), "cat ~/notes/a");
 }

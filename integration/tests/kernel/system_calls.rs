@@ -73,12 +73,14 @@ fn the_fallbacks_for_an_old_kernel_and_for_docker_keep_the_promises() {
     let work = "import os, signal, socket, subprocess
 probe = socket.socket(); probe.bind(('127.0.0.1', 0)); address = probe.getsockname(); probe.close()
 server = socket.create_server(address); socket.create_connection(address).send(b'hi'); print(server.accept()[0].recv(9))
-child = subprocess.Popen(['sleep', '600'], process_group=0); os.killpg(child.pid, signal.SIGTERM); print(child.wait())
+child = subprocess.Popen(['sleep', '600'], start_new_session=True); os.killpg(child.pid, signal.SIGTERM); print(child.wait())
+late = socket.socket(socket.AF_UNIX); assert late.connect_ex('s'); s = socket.socket(socket.AF_UNIX); s.bind('s')
+assert late.connect_ex('s'); s.listen(); late.connect('s')
 try: open('.env')
 except PermissionError: print('refused', flush=True)
 os.kill(0, signal.SIGKILL)";
     each_user(|scene| {
-        scene.write("work.py", work.replace("process_group=0", "start_new_session=True"));
+        scene.write("work.py", work);
         scene.write(".env", SECRET);
         let faults = "-e inject=landlock_create_ruleset:retval=2:when=1 -e inject=pidfd_getfd:error=EPERM";
         let ran = scene.plain(&format!("strace -o ~/trace {faults} supervise -- python3 work.py"));

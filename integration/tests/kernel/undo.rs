@@ -10,7 +10,7 @@ fn every_kind_of_change_is_undone() {
         "python3 -c 'import mmap, os; mmap.mmap(os.open(\"src/a\", os.O_RDWR), 0)[0] = 0; os.truncate(\"c\", 0)'",
         "mv src/a c; mv link fifo",
         "mv src moved; mkdir src; echo new > src/a",
-        "rm -r ./*",
+        "python3 -c 'import shutil; shutil.rmtree(\"src\")'; rmdir empty; rm ./*",
         "chmod 600 c; chmod 000 src/a src/deep src",
         "ln -sfn c link; rmdir empty; echo file > empty; rm c; mkdir -p c/d",
         "mkdir -p new/er; echo x > new/er/file; chmod 500 new/er",
@@ -38,7 +38,7 @@ fn random_changes_are_undone_and_the_undo_is_too() {
         "mv -T A B",
         "ln -T A B",
         "ln -sT A B",
-        "rm -r A",
+        "find A -name '*' -delete",
         "mkdir A",
         "chmod 711 A",
         "cp -aT A B",
@@ -158,4 +158,36 @@ fn undo_picks_the_last_session_that_changed_something_here() {
         scene.cli(&["undo"]).ok().says("nothing to undo");
         assert!(scene.has("../other/b"));
     });
+}
+
+#[test]
+fn a_rebuildable_folder_survives_the_move_of_its_parent_or_its_marker() {
+    for change in ["mv web front", "mv web/node_modules web/old", "mv web/Cargo.toml src/; echo gone > src/target/a"] {
+        each_user(|scene| {
+            scene.plain("mkdir -p web/{node_modules/a,target} src/target; echo a | tee web/{node_modules/a/i.js,target/a,Cargo.toml} src/target/a").ok();
+            let before = scene.tree();
+            scene.supervised(&[], change).ok();
+            scene.cli(&["undo"]).ok();
+            assert_eq!(scene.tree(), before, "{change}");
+        });
+    }
+}
+
+#[test]
+fn what_the_user_does_while_the_session_runs_is_not_undone() {
+    let commit = "echo mine > b; git add b; git commit -qm mine";
+    for (inside, outside, status, log) in [
+        ("touch a; git status", commit, 0, "mine\nfirst\n"),
+        ("git pack-refs --all", commit, 1, "mine\nfirst\n"),
+        ("echo more >> a; git commit -qam agent", "touch a; git status", 0, "first\n"),
+    ] {
+        each_user(|scene| {
+            scene.plain("git init -q; echo a > a; git add a; git commit -qm first; mkfifo .git/go").ok();
+            let session = scene.start(&mut scene.session(&[], &format!("{inside}; touch new; read < .git/go")));
+            scene.plain(&format!("exec 3> .git/go; {outside}; echo >&3")).ok();
+            session.finish().ok();
+            scene.cli(&["undo"]).exits(status);
+            scene.plain("git status --short; git log --format=%s").ok().prints(log);
+        });
+    }
 }

@@ -27,10 +27,20 @@ pub struct Entry {
     /// The system call, or what stands for one.
     pub call: Cow<'static, str>,
     pub target: String,
+    /// The command that the agent was asked to run, if `target` is the agent's wrapper around it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub command: Option<String>,
     pub verdict: Decision,
     pub rule: Cow<'static, str>,
     #[serde(flatten)]
     pub refusal: Option<Refusal>,
+}
+
+impl Entry {
+    /// What a person is shown.
+    pub fn shown(&self) -> &str {
+        self.command.as_ref().unwrap_or(&self.target)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -108,7 +118,7 @@ impl Written {
 
     fn note_refusal(&mut self, entry: Entry) {
         let same =
-            |known: &Entry| (&known.target, &known.action, &known.rule) == (&entry.target, &entry.action, &entry.rule);
+            |known: &Entry| (known.shown(), &known.action, &known.rule) == (entry.shown(), &entry.action, &entry.rule);
         // A flood under one rule must not hide the first refusal under another.
         let has_room =
             self.refusals.len() < MAX_REFUSALS || !self.refusals.iter().any(|(known, _)| known.rule == entry.rule);

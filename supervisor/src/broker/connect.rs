@@ -33,15 +33,20 @@ impl Broker {
                 Some(name) => {
                     address = unix_address(&fs::handle_path(&target.insert(self.judge_socket_file(call, name)?).handle))
                 }
-                None => self.judge_abstract_name(call, name.get(1..).ok_or(Errno::EINVAL)?)?,
+                None => self.judge_abstract_name(call, socket::kind(&socket)?, name.get(1..).ok_or(Errno::EINVAL)?)?,
             },
             _ => return Err(Errno::EAFNOSUPPORT.into()),
         }
-        self.sockets.release(inode);
+        let release = self.sockets.release(inode);
         let blocks = fcntl(&socket, FcntlArg::F_GETFL)? & libc::O_NONBLOCK == 0;
         let connect = move || {
             let _open_until_connected = target;
-            socket::connect(&socket, &address).map(|()| DONE)
+            let result = socket::connect(&socket, &address);
+            // After a failure the caller may try the same socket again.
+            if matches!(result, Ok(()) | Err(Errno::EINPROGRESS | Errno::EISCONN)) {
+                release();
+            }
+            result.map(|()| DONE)
         };
         if blocks { Ok(Reply::Later(Box::new(connect))) } else { Ok(connect()?) }
     }
@@ -83,10 +88,11 @@ impl Broker {
         Ok(node)
     }
 
-    fn judge_abstract_name(&self, call: &Call<'_>, name: &[u8]) -> Outcome<()> {
+    fn judge_abstract_name(&self, call: &Call<'_>, kind: i32, name: &[u8]) -> Outcome<()> {
         let shown = paths::owned([b"@", name].concat());
         let action = Action::Socket(&shown);
-        let is_own = self.sockets.abstract_names.get(name).is_some_and(|&inode| is_open_unix_socket(inode));
+        let is_own =
+            self.sockets.abstract_names.get(&(kind, name.to_vec())).is_some_and(|&inode| is_open_unix_socket(inode));
         let verdict = if is_own { (&OWN_SERVER).into() } else { policy::decide(&call.session.policy, &action) };
         Ok(call.session.enforce(&call.caller, call.name, &action, &verdict)?)
     }

@@ -1,54 +1,24 @@
 //! `execve`. It is judged here, so that a refusal is a clean error; the tracer checks what was then loaded.
 
-use std::cell::OnceCell;
 use std::fs::File;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 
 use super::call::Call;
+use super::commands::Stage;
 use super::programs::Head;
 use super::resolve::Node;
 use super::{Broker, Outcome, Reply, errno_of};
 use crate::paths;
-use crate::policy::commands::{Command, CommandFacts};
 use crate::policy::files::Access;
-use crate::policy::{self, Action, programs};
-use crate::session::tasks::{Expected, Image};
+use crate::policy::programs;
+use crate::session::tasks::Expected;
 use crate::sys::fs;
 
 /// How many `#!` lines the kernel follows.
 const MAX_INTERPRETERS: usize = 5;
-
-/// A program that the exec runs: the file itself, an interpreter, or what the loader is told to load.
-struct Stage {
-    names: Vec<Vec<u8>>,
-    arguments: Vec<Vec<u8>>,
-}
-
-struct Surroundings<'a> {
-    broker: &'a Broker,
-    call: &'a Call<'a>,
-    ancestors: &'a [Vec<u8>],
-    /// Set once a verdict has depended on the working folder.
-    folder: OnceCell<PathBuf>,
-}
-
-impl CommandFacts for Surroundings<'_> {
-    fn resolve(&self, argument: &[u8]) -> PathBuf {
-        let procfs = &self.broker.procfs;
-        let folder = self.folder.get_or_init(|| procfs.working_folder(self.call).unwrap_or_default());
-        let found = procfs.lookup(self.call, libc::AT_FDCWD, argument, false).map(|node| node.path);
-        let free = |_| procfs.place(self.call, libc::AT_FDCWD, argument, Errno::EINVAL).map(|place| place.path);
-        found.or_else(free).unwrap_or_else(|_| paths::join(folder, argument))
-    }
-
-    fn ancestors(&self) -> &[Vec<u8>] {
-        self.ancestors
-    }
-}
 
 impl Broker {
     pub(super) fn exec(&mut self, call: &Call<'_>) -> Outcome {
@@ -90,14 +60,10 @@ impl Broker {
         }
         stages.extend(self.loaded_by_loader(call, &stages[stages.len() - 1])?);
 
-        let mut ancestors = call.caller.image.ancestors.clone();
-        ancestors
-            .extend(call.caller.image.names.iter().filter(|name| !call.caller.image.ancestors.contains(name)).cloned());
-        let folder = self.judge_stages(call, &stages, &ancestors)?;
+        let (image, folder) = self.judge_command(call, file, stages)?;
         let command_line = arguments.iter().flat_map(|word| word.iter().copied().chain([0])).collect();
-        let names = stages.iter().flat_map(|stage| programs::known_as(&stage.names, &stage.arguments)).collect();
-        let image = Arc::new(Image { file, names, ancestors });
-        call.session.tasks.lock().expect(call.note.tid, Expected { file: node.stat.id, command_line, folder, image });
+        let expected = Expected { file: node.stat.id, command_line, folder, image: Arc::new(image) };
+        call.session.tasks.lock().expect(call.note.tid, expected);
         Ok(Reply::Proceed)
     }
 
@@ -130,20 +96,5 @@ impl Broker {
             _ => vec![paths::base_name(&arguments[0]).to_vec()],
         };
         Ok(Some(Stage { names, arguments }))
-    }
-
-    /// Records the strictest verdict. Returns the working folder, if that mattered.
-    fn judge_stages(&self, call: &Call<'_>, stages: &[Stage], ancestors: &[Vec<u8>]) -> Outcome<Option<PathBuf>> {
-        let facts = Surroundings { broker: self, call, ancestors, folder: OnceCell::new() };
-        let commands: Vec<Command<'_>> = stages
-            .iter()
-            .map(|stage| Command { names: &stage.names, arguments: &stage.arguments, facts: &facts })
-            .collect();
-        let judged =
-            commands.iter().map(|command| (command, policy::decide(&call.session.policy, &Action::Exec(command))));
-        let (command, verdict) = judged.rev().max_by_key(|(_, verdict)| verdict.decision()).ok_or(Errno::ENOEXEC)?;
-        call.confirm()?;
-        call.session.enforce(&call.caller, call.name, &Action::Exec(command), &verdict)?;
-        Ok(facts.folder.get().cloned())
     }
 }

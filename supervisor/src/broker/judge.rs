@@ -16,9 +16,6 @@ use crate::session::tasks::Caller;
 use crate::sys::fs;
 use crate::{files, paths, text};
 
-/// A larger file is never taken for a certificate, or for what `HEAD` has.
-const MAX_COMPARED: u64 = 4 << 20;
-
 static DEVICE: Rule = Rule::block("devices", "a device can be opened under /dev, and never changed", Permit::Never);
 
 pub struct Facts<'a> {
@@ -30,7 +27,7 @@ pub struct Facts<'a> {
 
 impl Facts<'_> {
     fn content(&self) -> Option<Vec<u8>> {
-        self.broker.content(self.node.filter(|node| node.stat.is_file())?, MAX_COMPARED).ok()
+        self.broker.content(self.node.filter(|node| node.stat.is_file())?, rules::MAX_COMPARED).ok()
     }
 }
 

@@ -65,7 +65,12 @@ impl Links {
     }
 
     pub fn is_protected(&self, id: FileId) -> bool {
-        self.protected.contains_key(&id)
+        self.protected.get(&id).is_some_and(|names| !names.is_empty())
+    }
+
+    /// The session was allowed to move the file away from `name`.
+    pub fn release(&mut self, id: FileId, name: &Path) {
+        self.protected.entry(id).and_modify(|names| names.retain(|known| known != name));
     }
 
     pub fn linked(&mut self, node: &Node, new: &Path) {
@@ -142,12 +147,12 @@ impl Broker {
         let mut names = self.links.names.remove(&id).unwrap_or_default();
         names.retain(|name| *name != node.path && is_name_of(name, id));
         let policy = &call.session.policy.files;
-        let holding = policy.state.trees().iter().filter(|tree| paths::within(&node.path, tree));
-        for root in holding
-            .map(PathBuf::as_path)
-            .chain(policy.temp_entry(&node.path))
-            .chain(policy.write.trees().iter().map(PathBuf::as_path))
-        {
+        // The likeliest first. A package manager's store, which is large, comes last.
+        let mut roots: Vec<&Path> =
+            policy.write.trees().iter().chain(policy.state.trees()).map(PathBuf::as_path).collect();
+        roots.extend(policy.temp_entry(&node.path));
+        roots.sort_by_key(|root| !paths::within(&node.path, root));
+        for root in roots {
             if names.len() < wanted {
                 files::search(root, |entry| {
                     if entry.inode == id.inode

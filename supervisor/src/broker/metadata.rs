@@ -89,6 +89,13 @@ impl Broker {
             if node.stat.is_dir() && self.origins.made(&node.stat) { Access::Folder } else { Access::Metadata };
         let is_new = node.stat.links == 1 && self.origins.made(&node.stat) && self.recorder.has(&node.path);
         let is_given = is_times && self.origins.inherited(&node.stat, OFlag::O_WRONLY);
+        if matches!(change, Change::Mode(mode) if mode == node.stat.permissions())
+            && node.stat.is_file()
+            && node.stat.links > 1
+        {
+            // pnpm does this to files that it shares with its store.
+            return Ok(DONE);
+        }
         if is_given || self.procfs.is_anonymous(&node) || self.terminals.is_own(&node) {
             call.confirm()?;
         } else if is_new {

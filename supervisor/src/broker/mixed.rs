@@ -16,12 +16,12 @@ use super::judge::Facts;
 use super::open::descriptor;
 use super::resolve::{Node, Place};
 use super::{Broker, Outcome, errno_of};
-use crate::files;
-use crate::policy::Action;
 use crate::policy::files::Access;
 use crate::policy::mixed::{Format, MAX_SIZE};
+use crate::policy::{self, Action};
 use crate::session::tasks::Caller;
 use crate::sys::fs;
+use crate::{files, text};
 
 /// Each trapped call looks at every open draft.
 const MAX_DRAFTS: usize = 64;
@@ -32,7 +32,7 @@ pub struct Draft {
     real: File,
     path: PathBuf,
     old: Vec<u8>,
-    /// Where it was made, so that it can be removed if its content is refused.
+    /// Where it was made, so that it can be taken back if its content is refused.
     place: Option<Place>,
     caller: Caller,
 }
@@ -47,6 +47,19 @@ impl Broker {
         self.format_of(call, path, node).is_some()
     }
 
+    /// Git and editors remove a file and write it anew. The new one is judged against this, and gives way to it if it is refused.
+    pub(super) fn remember_mixed(&mut self, call: &Call<'_>, node: &Node) {
+        let format = node.stat.is_file().then(|| self.format_of(call, &node.path, Some(node))).flatten();
+        if format.is_some_and(|format| format != Format::GitLink && format != Format::GitConfig)
+            && let Ok(content) = self.content(node, MAX_SIZE)
+        {
+            if self.former.len() >= MAX_DRAFTS {
+                self.former.clear();
+            }
+            self.former.insert(node.path.clone(), content);
+        }
+    }
+
     /// Git rewrites its link files in place, and any program may fill a file that it made empty.
     pub(super) fn can_be_drafted(&self, call: &Call<'_>, node: &Node, flags: OFlag) -> bool {
         let whole = |format: Format| node.stat.size == 0 || format == Format::GitLink && flags.contains(OFlag::O_TRUNC);
@@ -56,7 +69,8 @@ impl Broker {
     pub(super) fn create_mixed(&mut self, call: &Call<'_>, place: &Place, flags: OFlag, mode: u32) -> Outcome {
         self.prepare(call, &place.path, None, Access::Replace { old: b"", new: b"" })?;
         let real = self.create_file(call, place, OFlag::O_WRONLY, mode)?.into();
-        self.start_draft(call, real, &place.path, Vec::new(), Some(place.clone()), flags)
+        let old = self.former.remove(&place.path).unwrap_or_default();
+        self.start_draft(call, real, &place.path, old, Some(place.clone()), flags)
     }
 
     pub(super) fn rewrite_mixed(&mut self, call: &Call<'_>, node: &Node, flags: OFlag) -> Outcome {
@@ -92,9 +106,13 @@ impl Broker {
     pub(super) fn settle_drafts(&mut self, all: bool) {
         let closed: Vec<Draft> = self.drafts.extract_if(.., |draft| all || draft.memory.try_lock().is_ok()).collect();
         for draft in closed {
-            if self.install_draft(&draft).is_err()
-                && let Some(place) = draft.place.filter(|place| is_at(&draft.real, place))
-            {
+            if self.install_draft(&draft).is_ok() {
+                continue;
+            }
+            let Some(place) = draft.place.filter(|place| is_at(&draft.real, place)) else { continue };
+            if !draft.old.is_empty() {
+                let _ = draft.real.write_all_at(&draft.old, 0);
+            } else {
                 let remove = move || unlinkat(&place.folder, place.name(), UnlinkatFlags::NoRemoveDir);
                 if let (Ok(stat), Ok(())) = (fs::stat(&draft.real), self.outside.run(&[&draft.path], remove)) {
                     self.origins.unlinked(&stat);
@@ -107,7 +125,17 @@ impl Broker {
         let new = files::read_limited(&draft.memory, MAX_SIZE)?;
         let facts = Facts { broker: self, caller: &draft.caller, path: &draft.path, node: None };
         let access = Access::Replace { old: &draft.old, new: &new };
-        self.session.admit(&draft.caller, "close", &Action::File { path: &draft.path, access, facts: &facts })?;
+        let action = Action::File { path: &draft.path, access, facts: &facts };
+        let mut verdict = policy::decide(&self.session.policy, &action);
+        // The writer was told that all went well, and may have dropped its own copy.
+        if let Some(Ok(kept)) = (!verdict.allows()).then(|| self.recorder.keep_refused(&new)) {
+            verdict.detail = Some(format!(
+                "{}; the refused content is in {}",
+                verdict.detail.unwrap_or_default(),
+                text::path(&kept)
+            ));
+        }
+        self.session.enforce(&draft.caller, "close", &action, &verdict)?;
         draft.real.write_all_at(&new, 0)?;
         draft.real.set_len(new.len() as u64)?;
         draft.real.set_permissions(Permissions::from_mode(fs::stat(&draft.memory)?.permissions() & 0o777))
@@ -137,6 +165,7 @@ impl Broker {
         if present.is_none_or(|node| self.origins.owns(&node.stat)) {
             self.origins.add(&stat);
         }
+        self.recorder.touch(stat.id);
         Ok(())
     }
 }

@@ -1,10 +1,12 @@
 //! Answers the calls that the filter traps: call, action, verdict, snapshot, record, effect.
 
 mod call;
+mod commands;
 mod connect;
 mod exec;
 mod judge;
 mod links;
+mod losses;
 mod metadata;
 mod mixed;
 mod names;
@@ -21,17 +23,22 @@ mod sockets;
 mod terminal;
 mod wait;
 
+use std::cell::{OnceCell, RefCell};
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use call::Call;
 use nix::errno::Errno;
 pub use outside::Outside;
-use parking_lot::Mutex;
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use rustc_hash::FxHashMap;
 
 use crate::confine::filter;
 use crate::confine::table::{Handler, Treatment};
 use crate::policy::Rule;
+use crate::policy::pipes::Pipes;
 use crate::policy::rule::Permit;
 use crate::repository::Repository;
 use crate::session::Session;
@@ -87,8 +94,14 @@ pub struct Broker {
     origins: origins::Origins,
     links: links::Links,
     drafts: Vec<mixed::Draft>,
+    /// What mixed files held when they were last removed.
+    former: FxHashMap<PathBuf, Vec<u8>>,
     terminals: terminal::Terminals,
     programs: programs::Programs,
+    /// The programs whose pipes some rule looks at.
+    piped_programs: OnceCell<Vec<String>>,
+    pipes: RefCell<Pipes<Arc<commands::Stage>>>,
+    losses: losses::Losses,
     sockets: sockets::Sockets,
     ipc: processes::IpcObjects,
     closed: bool,
@@ -118,8 +131,12 @@ impl Broker {
             origins: origins::Origins::new(),
             links: links::Links::default(),
             drafts: Vec::new(),
+            former: FxHashMap::default(),
             terminals: terminal::Terminals::new(),
             programs: programs::Programs::default(),
+            piped_programs: OnceCell::new(),
+            pipes: RefCell::default(),
+            losses: losses::Losses::new(),
             sockets: sockets::Sockets::new(),
             ipc: processes::IpcObjects::default(),
             closed: false,
@@ -153,11 +170,12 @@ impl Broker {
 }
 
 impl Service {
-    /// Once this returns, the broker changes nothing more.
-    pub fn close(&self) {
-        let mut broker = self.broker.lock();
+    /// Ends the broker's work, and lends out its snapshots. `None` if it hangs, as on a file system that does not answer.
+    pub fn close(&self) -> Option<MappedMutexGuard<'_, Recorder>> {
+        let mut broker = self.broker.try_lock_for(Duration::from_secs(10))?;
         broker.settle_drafts(true);
         broker.closed = true;
+        Some(MutexGuard::map(broker, |broker| &mut broker.recorder))
     }
 
     fn receive_all(self: &Arc<Self>) {

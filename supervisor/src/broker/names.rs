@@ -65,7 +65,7 @@ impl Broker {
         let at = place.clone();
         self.origins.masked(call.caller.umask, || self.outside.run(&[&place.path], move || effect(&at)))?;
         if let Ok(stat) = fs::stat_at(&place.folder, place.name()) {
-            self.origins.add(&stat);
+            self.made(&place.path, &stat);
         }
         Ok(())
     }
@@ -126,6 +126,7 @@ impl Broker {
             self.origins.add(&fs::Stat { links: 1, ..source.stat });
         }
         self.origins.claim(&source.stat);
+        self.recorder.touch(source.stat.id);
         self.links.linked(&source, &place.path);
         Ok(())
     }
@@ -146,10 +147,15 @@ impl Broker {
             _ => {}
         }
         let verdict = self.judge_removal(call, &node)?;
+        let is_loss = self.judge_loss(call, &node)?;
         self.save(call, &node.path, Some(&node))?;
         Self::announce(call, &node.path, &verdict)?;
+        self.remember_mixed(call, &node);
         self.outside.run(&[&node.path], move || unlinkat(&place.folder, place.name(), how))?;
         self.removed(&node);
+        if is_loss {
+            self.losses.add(call.session.policy.deletion.limit);
+        }
         Ok(())
     }
 
@@ -159,7 +165,10 @@ impl Broker {
         let is_mixed = node.stat.is_file() && self.is_mixed(call, &node.path, Some(node));
         let content = is_mixed.then(|| self.content(node, MAX_SIZE)).transpose()?;
         let access = match &content {
-            Some(_) if self.origins.made(&node.stat) => Access::Replace { old: b"", new: b"" },
+            // Git replaces a tracked file by deleting it first. Its successor is judged against it.
+            Some(_) if self.origins.made(&node.stat) || super::losses::is_git(call) && self.can_restore(node) => {
+                Access::Replace { old: b"", new: b"" }
+            }
             Some(old) => Access::Replace { old, new: b"" },
             None if node.stat.is_dir() => Access::Uproot,
             None => Access::Write,

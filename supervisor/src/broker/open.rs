@@ -76,7 +76,7 @@ impl Broker {
         let (at, flags) = (place.clone(), flags | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC);
         let create = move || openat(&at.folder, at.name(), flags, Mode::from_bits_retain(mode & PLAIN_MODE));
         let file = self.origins.masked(call.caller.umask, || self.outside.run(&[&place.path], create))?;
-        self.origins.add(&fs::stat(&file)?);
+        self.made(&place.path, &fs::stat(&file)?);
         Ok(file)
     }
 
@@ -127,7 +127,7 @@ impl Broker {
     fn prepare_write(&mut self, call: &Call<'_>, node: &Node) -> Outcome<()> {
         self.prepare_in_place(call, node, Access::Write)?;
         // A tracked `.env` stops being the same as `HEAD` now, but holds nothing new to the session.
-        if call.session.policy.files.is_guarded(&node.path) {
+        if call.session.policy.files.is_guarded(&node.path) || self.links.is_protected(node.stat.id) {
             self.origins.claim(&node.stat);
         }
         Ok(())
@@ -146,7 +146,7 @@ impl Broker {
         // A serial line would wait for its carrier.
         let handle = node.handle.clone();
         let device = self.outside.run(&[&node.path], move || fs::reopen(handle, flags | OFlag::O_NONBLOCK))?;
-        fcntl(&device, FcntlArg::F_SETFL(flags))?;
+        fcntl(&device, FcntlArg::F_SETFL(flags - OFlag::O_ASYNC))?;
         self.terminals.opened(node, &device)?;
         Ok(descriptor(device, flags))
     }

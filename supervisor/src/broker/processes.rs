@@ -75,7 +75,10 @@ impl IpcObjects {
             true => self.get(call, kind).map(|id| (id, Reply::Value(id.into())))?,
             false => (call.int(0), Reply::Proceed),
         };
-        match self.0.contains(&(kind, id)) {
+        // Once it is removed, its id is free for an outside program.
+        let removes = call.name.ends_with("ctl")
+            && call.int(if kind == IpcKind::Semaphores { 2 } else { 1 }) & 0xff == libc::IPC_RMID;
+        match if removes { self.0.remove(&(kind, id)) } else { self.0.contains(&(kind, id)) } {
             true => Ok(reply),
             false => Err(call.refuse("process", format!("{} {id}", call.name), &OUTSIDE_PROCESS, Errno::EACCES)),
         }

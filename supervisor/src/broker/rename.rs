@@ -13,7 +13,7 @@ use super::{Broker, Outcome, Stop};
 use crate::policy::files::{self as rules, Access};
 use crate::policy::mixed::MAX_SIZE;
 use crate::sys::fs::{self, Stat};
-use crate::{files, paths};
+use crate::{files, paths, snapshot};
 
 /// One name that changes. It holds no handle, since a folder may have more files than we may open.
 struct Move {
@@ -22,6 +22,8 @@ struct Move {
     stat: Stat,
     /// The session could use the file before, so the new name does not close it.
     claims: bool,
+    /// No rule held it under its old name.
+    is_free: bool,
 }
 
 impl Broker {
@@ -63,24 +65,38 @@ impl Broker {
         }
         // Every name that is taken is saved before any is noted as free.
         for node in present.iter().chain([&source]) {
-            self.save(call, &node.path, Some(node))?;
+            self.save_moving(
+                call,
+                &node.path,
+                Some(node),
+                (exchange || node.path == source.path).then_some(&node.path),
+            )?;
         }
         for moved in moves.iter().filter(|moved| moved.old != source.path) {
-            if !self.recorder.has(&moved.old) {
-                self.save(call, &moved.old, Some(&Node::at(&moved.old)?))?;
-            }
+            let top = if paths::within(&moved.old, &from.path) { &from.path } else { &to.path };
+            self.save_moving(call, &moved.old, Some(&Node::at(&moved.old)?), Some(top))?;
         }
         moves.iter().try_for_each(|moved| self.save(call, &moved.new, None))?;
         Self::announce(call, &from.path, &verdict)?;
         Self::announce(call, &to.path, &verdict)?;
 
+        self.remember_mixed(call, &source);
         let (old, new) = (from.clone(), to.clone());
         self.outside.run(&[&from.path, &to.path], move || {
             renameat2(&old.folder, old.name(), &new.folder, new.name(), RenameFlags::from_bits_retain(flags))
         })?;
         present.iter().filter(|_| !exchange).for_each(|present| self.removed(present));
+        if snapshot::is_git_index(&to.path) {
+            self.recorder.hold_index(&to.path, source.handle.clone());
+        }
         for moved in &moves {
             self.links.moved(&moved.stat, &moved.new);
+            if moved.is_free {
+                self.links.release(moved.stat.id, &moved.old);
+            }
+            if self.recorder.has(&moved.new) {
+                self.recorder.touch(moved.stat.id);
+            }
             if moved.claims {
                 self.origins.claim(&moved.stat);
             }
@@ -150,17 +166,22 @@ impl Broker {
                 && folders.any(|(old, new)| self.is_new_checkout(old, new))
         };
         // A clone that is moved whole is still the session's own checkout.
-        if leaving.allows() && !node.stat.is_symlink() && is_exempt_here() {
-            return Ok(Move { old: node.path.clone(), new, stat: node.stat, claims: false });
+        let is_named = call.session.policy.files.is_named_mixed_file(&new);
+        if leaving.allows() && !node.stat.is_symlink() && !is_named && is_exempt_here() {
+            return Ok(Move { old: node.path.clone(), new, stat: node.stat, claims: false, is_free: false });
         }
         if leaving.allows() {
             return self.judge_arrival(call, node, new);
         }
         let there = self.verdict(call.session, &call.caller, &new, Some(node), Access::Write);
-        if !std::ptr::eq(there.rule, leaving.rule) || node.stat.is_dir() || !rules::goes_by_name(leaving.rule) {
+        if !std::ptr::eq(there.rule, leaving.rule)
+            || node.stat.is_dir()
+            || is_named
+            || !rules::goes_by_name(leaving.rule)
+        {
             Self::enforce(call, &node.path, Access::Write, &leaving)?;
         }
-        Ok(Move { old: node.path.clone(), new, stat: node.stat, claims: false })
+        Ok(Move { old: node.path.clone(), new, stat: node.stat, claims: false, is_free: false })
     }
 
     fn judge_arrival(&self, call: &Call<'_>, node: &Node, new: PathBuf) -> Outcome<Move> {
@@ -178,7 +199,7 @@ impl Broker {
         let is_plain = node.stat.is_dir() || node.stat.links == 1 && !self.links.is_protected(node.stat.id);
         let matters = policy.is_guarded(&new) || policy.temp_entry(&new) == Some(&new);
         let claims = is_plain && matters || node.stat.kind() == libc::S_IFSOCK;
-        Ok(Move { old: node.path.clone(), new, stat: node.stat, claims })
+        Ok(Move { old: node.path.clone(), new, stat: node.stat, claims, is_free: true })
     }
 
     /// Whether the content cannot change behind our back.

@@ -60,6 +60,14 @@ impl Broker {
         Self::announce(call, &node.path, &verdict)
     }
 
+    /// After the session has made a file.
+    pub(super) fn made(&mut self, path: &Path, stat: &Stat) {
+        self.origins.add(stat);
+        if self.recorder.has(path) {
+            self.recorder.touch(stat.id);
+        }
+    }
+
     pub(super) fn announce(call: &Call<'_>, path: &Path, verdict: &Verdict<'_>) -> Outcome<()> {
         call.confirm()?;
         Self::enforce(call, path, Access::Write, verdict)
@@ -67,21 +75,44 @@ impl Broker {
 
     /// Saves what `path` is now: `node`, or nothing.
     pub(super) fn save(&mut self, call: &Call<'_>, path: &Path, node: Option<&Node>) -> Outcome<()> {
-        let Some(granted) = call.session.policy.files.saved_below(path).filter(|_| !self.recorder.has(path)) else {
+        self.save_moving(call, path, node, None)
+    }
+
+    /// A rebuildable folder that lies in the `moving` one is saved too: undo would remove it under its new name.
+    pub(super) fn save_moving(
+        &mut self,
+        call: &Call<'_>,
+        path: &Path,
+        node: Option<&Node>,
+        moving: Option<&Path>,
+    ) -> Outcome<()> {
+        let Some(granted) = call.session.policy.files.saved_below(path) else { return Ok(()) };
+        node.iter().for_each(|node| self.recorder.touch(node.stat.id));
+        if self.recorder.has(path) {
             return Ok(());
-        };
+        }
         if paths::bytes(path).len() >= libc::PATH_MAX as usize {
             return Err(Errno::ENAMETOOLONG.into());
         }
-        // A marker that the session wrote itself could pass old work off as build output.
-        let is_old = |path: &Path| fs::stat_at(AT_FDCWD, path).map(|stat| !self.origins.owns(&stat));
-        let vouches = |marker: &Path, folder: &Path| is_old(marker).is_ok_and(|old| old || is_old(folder) != Ok(true));
-        let coverage = self.rebuildable.coverage(path, granted, vouches);
+        // A marker that the session put there could pass old work off as build output.
+        let is_old = |path: &Path| fs::stat_at(AT_FDCWD, path).is_ok_and(|stat| !self.origins.made(&stat));
+        let vouches =
+            |marker: &Path, folder: &Path| marker.exists() && (!self.recorder.was_absent(marker) || !is_old(folder));
+        let is_carried = |root: &Path| moving.is_some_and(|moving| paths::within(root, moving)) && is_old(root);
+        let coverage = match self.rebuildable.coverage(path, granted, vouches) {
+            Coverage::Root if is_carried(path) => Coverage::Saved,
+            Coverage::Skipped(root) if is_carried(paths::path(&paths::bytes(path)[..root])) => Coverage::Saved,
+            coverage => coverage,
+        };
         let result = match node {
-            _ if coverage == Coverage::Skipped => Ok(()),
+            _ if matches!(coverage, Coverage::Skipped(_))
+                || self.rebuildable.old.contains(path) && coverage == Coverage::Root =>
+            {
+                Ok(())
+            }
             None => self.recorder.record(path, &Image::Absent { rebuildable: coverage == Coverage::Root }),
             Some(node) if node.stat.is_dir() && coverage == Coverage::Root => {
-                self.recorder.skip(path);
+                self.rebuildable.old.insert(path.to_owned());
                 Ok(())
             }
             Some(node) if node.stat.is_file() => match self.open_for_reading(node) {

@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
@@ -9,6 +10,7 @@ use nix::fcntl::AT_FDCWD;
 use nix::sys::socket::sockopt::BindToDevice;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, getsockname, getsockopt, setsockopt, socketpair};
 use nix::unistd::Pid;
+use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::call::Call;
@@ -16,6 +18,7 @@ use super::{Broker, DONE, Outcome, Reply};
 use crate::paths;
 use crate::policy::Rule;
 use crate::policy::files::Access;
+use crate::policy::programs::any_named;
 use crate::policy::rule::Permit;
 use crate::sys::{fs, process, socket};
 
@@ -30,13 +33,18 @@ static DATAGRAMS: Rule = Rule::block(
 )
 .quietly();
 
+type Copies = Arc<Mutex<FxHashMap<u64, OwnedFd>>>;
+
 pub struct Sockets {
     /// Where `pidfd_getfd` is refused, as in Docker: our copies of sockets that are still unconnected, by inode.
-    copies: Option<FxHashMap<u64, OwnedFd>>,
+    copies: Option<Copies>,
     swept: Instant,
     /// The inodes of the sockets that the session has listened on.
     pub listeners: FxHashSet<u64>,
-    pub abstract_names: FxHashMap<Vec<u8>, u64>,
+    /// By kind and name: the kernel keeps the names of each kind apart.
+    pub abstract_names: FxHashMap<(i32, Vec<u8>), u64>,
+    /// Sockets that were given out in place of UDP ones.
+    inert: FxHashSet<u64>,
 }
 
 /// The family of a copied `sockaddr`, and what follows it.
@@ -56,20 +64,30 @@ pub fn unix_address(path: &Path) -> Vec<u8> {
 
 impl Sockets {
     pub fn new() -> Self {
-        let probe =
-            process::pidfd(Pid::this()).and_then(|own| process::borrow_descriptor(Pid::this(), own.as_raw_fd()));
-        let copies = probe.is_err().then(FxHashMap::default);
-        Self { copies, swept: Instant::now(), listeners: FxHashSet::default(), abstract_names: FxHashMap::default() }
+        let probe = process::pidfd(Pid::this())
+            .and_then(|own| process::borrow_descriptor(Pid::this(), Pid::this(), own.as_raw_fd()));
+        let copies = probe.is_err().then(Copies::default);
+        Self {
+            copies,
+            swept: Instant::now(),
+            listeners: FxHashSet::default(),
+            abstract_names: FxHashMap::default(),
+            inert: FxHashSet::default(),
+        }
     }
 
-    /// Our copy would keep a port taken, or a connection open, after the session has closed its own.
-    pub fn release(&mut self, inode: u64) {
-        self.copies.iter_mut().for_each(|copies| drop(copies.remove(&inode)));
+    /// What drops our copy, which would keep a port taken or a connection open after the session has closed its own.
+    pub fn release(&self, inode: u64) -> impl FnOnce() + Send + use<> {
+        let copies = self.copies.clone();
+        move || copies.iter().for_each(|copies| drop(copies.lock().remove(&inode)))
     }
 
     /// Drops the copies that no member holds any more.
     fn sweep(&mut self, call: &Call<'_>) {
-        let Some(copies) = self.copies.as_mut().filter(|copies| !copies.is_empty()) else { return };
+        let Some(mut copies) = self.copies.as_ref().map(|copies| copies.lock()).filter(|copies| !copies.is_empty())
+        else {
+            return;
+        };
         let processes = call.session.tasks.lock().processes();
         let tables = processes.iter().filter_map(|pid| std::fs::read_dir(format!("/proc/{pid}/fd")).ok());
         let held: FxHashSet<_> =
@@ -88,6 +106,9 @@ impl Broker {
             _ => {}
         }
         let (socket, inode) = self.borrow_socket(call)?;
+        if self.sockets.inert.contains(&inode) {
+            return Err(call.refuse("connect", "a UDP socket".to_owned(), &DATAGRAMS, Errno::EACCES));
+        }
         let address = || match call.int(2) {
             length @ 0..=MAX_ADDRESS => call.bytes(call.word(1), length as usize),
             _ => Err(Errno::EINVAL),
@@ -108,6 +129,12 @@ impl Broker {
         let kind = match (domain, asked & KIND, protocol) {
             (libc::AF_INET | libc::AF_INET6, libc::SOCK_STREAM, 0 | libc::IPPROTO_TCP) => asked,
             (libc::AF_INET | libc::AF_INET6, libc::SOCK_DGRAM, _) => {
+                // A TCP socket that is never connected answers the same questions about interfaces.
+                if any_named(&call.session.policy.network.inert_udp, &call.caller.image.names) {
+                    let fd = socket::create(domain, asked & !KIND | libc::SOCK_STREAM, 0)?;
+                    self.sockets.inert.insert(fs::stat(&fd)?.id.inode);
+                    return Ok(Reply::Descriptor { fd, cloexec: asked & libc::SOCK_CLOEXEC != 0 });
+                }
                 return Err(call.refuse("connect", "a UDP socket".to_owned(), &DATAGRAMS, Errno::EACCES));
             }
             (libc::AF_INET | libc::AF_INET6, ..) => return Err(call.unlisted(Errno::EPROTONOSUPPORT)),
@@ -123,8 +150,8 @@ impl Broker {
             self.sockets.sweep(call);
         }
         let fd = socket::create(domain, kind, protocol)?;
-        if let Some(copies) = &mut self.sockets.copies {
-            copies.insert(fs::stat(&fd)?.id.inode, nix::unistd::dup(&fd)?);
+        if let Some(copies) = &self.sockets.copies {
+            copies.lock().insert(fs::stat(&fd)?.id.inode, nix::unistd::dup(&fd)?);
         }
         Ok(Reply::Descriptor { fd, cloexec: asked & libc::SOCK_CLOEXEC != 0 })
     }
@@ -137,8 +164,8 @@ impl Broker {
             return Err(Errno::ENOTSOCK);
         }
         let socket = match &self.sockets.copies {
-            Some(copies) => copies.get(&stat.id.inode).map(nix::unistd::dup).transpose()?,
-            None => Some(process::borrow_descriptor(call.caller.pid, call.int(0))?),
+            Some(copies) => copies.lock().get(&stat.id.inode).map(nix::unistd::dup).transpose()?,
+            None => Some(process::borrow_descriptor(call.caller.pid, call.note.tid, call.int(0))?),
         };
         call.confirm()?;
         match &socket {
@@ -189,14 +216,15 @@ impl Broker {
     fn listen(&mut self, call: &Call<'_>, socket: &OwnedFd, inode: u64) -> Outcome {
         if socket::domain(socket)? == libc::AF_UNIX {
             let address: UnixAddr = getsockname(socket.as_raw_fd())?;
-            self.sockets.abstract_names.extend(address.as_abstract().map(|name| (name.to_vec(), inode)));
+            let kind = socket::kind(socket)?;
+            self.sockets.abstract_names.extend(address.as_abstract().map(|name| ((kind, name.to_vec()), inode)));
         } else if getsockopt(socket, BindToDevice)? != "lo" {
             // A server that the network can reach would send to hosts that nobody granted.
             setsockopt(socket, BindToDevice, &"lo".into())?;
         }
         socket::listen(socket, call.int(1))?;
         self.sockets.listeners.insert(inode);
-        self.sockets.release(inode);
+        self.sockets.release(inode)();
         Ok(DONE)
     }
 }

@@ -52,7 +52,8 @@ fn reason_to_cancel(service: &Service, note: &Notification, shared_ticks: &mut u
         return Some(libc::EINTR);
     };
     let set = |name: &str| status.number(name, 16).unwrap_or(0);
-    let (own, shared) = (set("SigPnd") & !set("SigBlk"), set("ShdPnd") & !set("SigBlk"));
+    let heeded = !set("SigBlk") & !status.ignored();
+    let (own, shared) = (set("SigPnd") & heeded, set("ShdPnd") & heeded);
     // `ERESTARTSYS` would reach the program itself unless the kernel has a signal for this very thread.
     if own != 0 || shared != 0 && status.number("Threads", 10) == Some(1) {
         return Some(ERESTARTSYS);

@@ -43,7 +43,7 @@ impl Log {
 
 fn show(out: &mut impl Write, event: &Event<'_>) -> io::Result<()> {
     let (entry, time) = (&event.entry, event.time.get(11..19).unwrap_or_default());
-    write!(out, "{time} {:>7} {:6} {:7} {}", entry.pid, entry.verdict, entry.action, entry.target)?;
+    write!(out, "{time} {:>7} {:6} {:7} {}", entry.pid, entry.verdict, entry.action, entry.shown())?;
     match &entry.refusal {
         Some(refusal) => {
             writeln!(out, "\n{:17}rule {}: {}\n{:17}to permit: {}", "", entry.rule, refusal.reason, "", refusal.permit)

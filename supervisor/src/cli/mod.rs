@@ -1,6 +1,8 @@
 //! The command line.
 
+mod check;
 mod history;
+mod profile;
 mod undo;
 
 use std::ffi::OsString;
@@ -13,10 +15,11 @@ use clap::error::{ContextKind, ContextValue};
 use clap::{Args, Parser, Subcommand};
 
 use crate::confine::Reads;
-use crate::profile::Options;
+use crate::profile::{Options, Profile, Setting};
+use crate::repository::Repository;
 use crate::session::{self, FAILED, Request};
 use crate::state::{Places, SessionFolder};
-use crate::{repository, text};
+use crate::{files, repository, text};
 
 /// Runs an AI coding agent under one policy that the Linux kernel enforces.
 #[derive(Parser)]
@@ -34,9 +37,7 @@ struct Cli {
     #[command(subcommand)]
     subcommand: Option<Task>,
     #[command(flatten)]
-    workspace: Workspace,
-    #[command(flatten)]
-    options: Options,
+    policy: PolicyFlags,
     /// Who judges reads
     #[arg(long, value_enum, default_value_t)]
     reads: Reads,
@@ -56,9 +57,44 @@ enum Task {
     Log(history::Log),
     /// Put back the files that a session changed
     Undo(undo::Undo),
+    /// Give the verdict on shell text, a file or a host, and run nothing
+    Check(Box<check::Check>),
+    /// List, show or import profiles
+    #[command(subcommand)]
+    Profile(profile::ProfileTask),
+    /// Let this workspace's .supervise.toml grant things, until it changes
+    Trust(profile::Trust),
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
+pub struct PolicyFlags {
+    #[command(flatten)]
+    workspace: Workspace,
+    #[command(flatten)]
+    options: Options,
+}
+
+/// The policy that a session would get.
+struct Loaded {
+    profile: Profile,
+    repository: Option<Repository>,
+    current_folder: PathBuf,
+}
+
+impl PolicyFlags {
+    fn load(&self, places: &Places) -> anyhow::Result<Loaded> {
+        let workspace = self.workspace.find(places)?;
+        let current_folder = std::env::current_dir().context("cannot find the current folder")?;
+        let temp = files::real(&std::path::absolute(std::env::temp_dir())?).join("supervise-session");
+        let setting =
+            Setting { places, workspace: &workspace, current_folder: &current_folder, temp: &temp, program: None };
+        let profile = Profile::load(&self.options, &setting)?;
+        profile.notices.iter().for_each(|notice| session::say(&text::escape(notice.as_bytes())));
+        Ok(Loaded { profile, repository: Repository::around(&workspace), current_folder })
+    }
+}
+
+#[derive(Args, Clone)]
 struct Workspace {
     /// The folder that a session may change [default: the enclosing repository, else the current folder]
     #[arg(long, value_name = "DIR")]
@@ -140,10 +176,13 @@ fn run(cli: &Cli) -> anyhow::Result<u8> {
         Some(Task::Sessions(workspace)) => history::sessions(&places, &workspace.find(&places)?).map(|()| 0),
         Some(Task::Log(log)) => log.run(&places).map(|()| 0),
         Some(Task::Undo(undo)) => undo.run(&places),
+        Some(Task::Check(check)) => check.run(&places),
+        Some(Task::Profile(task)) => task.run(&places).map(|()| 0),
+        Some(Task::Trust(trust)) => trust.run(&places).map(|()| 0),
         None => session::run(&Request {
             places: &places,
-            workspace: &cli.workspace.find(&places)?,
-            options: &cli.options,
+            workspace: &cli.policy.workspace.find(&places)?,
+            options: &cli.policy.options,
             reads: cli.reads,
             quiet: cli.quiet,
             command: &cli.command,

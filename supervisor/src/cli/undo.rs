@@ -45,11 +45,12 @@ impl Undo {
             let own = SessionFolder::create(places, workspace, format!("undo {id}"), Some(id.clone()))?;
             Trail::create(&own.path, &own.record.id)?;
             let head = repository::head(workspace);
-            for (path, error) in plan.carry_out(&mut Recorder::create(&own.path)?)? {
+            let mut recorder = Recorder::create(&own.path)?;
+            for (path, error) in plan.carry_out(&mut recorder)? {
                 say(&format!("cannot put back {}: {error}", text::relative(path, workspace)));
                 failed.push(path);
             }
-            snapshot::finish(&own.path)?;
+            snapshot::finish(&recorder)?;
             if let Some(left) = head.filter(|&head| repository::head(workspace).is_some_and(|now| now != head)) {
                 say(&format!("HEAD had moved in the session, and is back; the session left it at {left}"));
             }
@@ -58,7 +59,7 @@ impl Undo {
         self.list(&plan, &failed, workspace)?;
         for path in &plan.kept {
             say(&format!(
-                "kept {}, which changed after the session; --force puts it back too",
+                "kept {}, which was changed outside the session; --force puts it back too",
                 text::relative(path, workspace)
             ));
         }

@@ -147,7 +147,13 @@ pub fn build(kernel: Kernel, policy: &Policy, reads: Reads, session_folder: &Pat
             files.closed_paths(true).chain(files.hidden.trees()).filter(outside).filter(present).collect()
         }
     };
-    for tree in grants.iter().flat_map(|(set, _)| set.trees()) {
+    // Landlock would open to every program what a rule opens to one.
+    let is_for_some = |set: &PathSet| {
+        files.rules.iter().any(|(_, rule)| std::ptr::eq(set, &rule.scope.paths) && rule.scope.is_limited())
+    };
+    for tree in
+        grants.iter().filter(|(set, _)| reads == Reads::Brokered || !is_for_some(set)).flat_map(|(set, _)| set.trees())
+    {
         session.allow_reading_around(tree, &closed)?;
     }
     match reads {

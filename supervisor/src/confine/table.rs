@@ -173,7 +173,8 @@ fn files(mode: Mode) -> Vec<Row> {
             Handler::Ioctl,
             "Listed terminal, socket and read-only requests pass. The broker opens a `TIOCGPTPEER`. The rest, such as `TIOCSTI` and `FS_IOC_SETFLAGS`, get `ENOTTY`.",
         )
-        .unless(ioctls()),
+        .unless(ioctls())
+        .unless(mode.scoped_signals.then(|| vec![is(1, libc::FIOASYNC as i32)])),
         refuse("openat2", Errno::ENOSYS, "Its flags are in memory. Programs fall back to `openat`."),
         refuse(
             "io_uring_setup io_uring_enter io_uring_register",
@@ -197,7 +198,7 @@ fn ioctls() -> Vec<Vec<Test>> {
     let general = [
         TCGETS, TCSETS, TCSETSW, TCSETSF, TCGETS2, TCSETS2, TCSETSW2, TCSETSF2, TCGETA, TCSBRK,
         TCSBRKP, TCXONC, TCFLSH, TIOCGWINSZ, TIOCSWINSZ, TIOCGPGRP, TIOCSPGRP, TIOCGSID, TIOCSCTTY,
-        TIOCNOTTY, TIOCGPTN, TIOCSPTLCK, TIOCPKT, TIOCOUTQ, TIOCGETD, FIONREAD, FIONBIO, FIOASYNC,
+        TIOCNOTTY, TIOCGPTN, TIOCSPTLCK, TIOCPKT, TIOCOUTQ, TIOCGETD, FIONREAD, FIONBIO,
         FIOCLEX, FIONCLEX, FICLONE, FICLONERANGE, FS_IOC_GETFLAGS, FS_IOC_FIEMAP, FS_IOC_FSGETXATTR,
         SIOCATMARK,
     ];
@@ -231,10 +232,11 @@ fn processes(mode: Mode) -> Vec<Row> {
         | CLONE_NEWUSER
         | CLONE_NEWPID
         | CLONE_NEWNET
-        | CLONE_UNTRACED;
+        | CLONE_UNTRACED
+        | CLONE_PARENT;
     #[rustfmt::skip]
     let mut commands = vec![
-        F_DUPFD, F_DUPFD_CLOEXEC, F_DUPFD_QUERY, F_GETFD, F_SETFD, F_GETFL, F_SETFL, F_GETLK,
+        F_DUPFD, F_DUPFD_CLOEXEC, F_DUPFD_QUERY, F_GETFD, F_SETFD, F_GETFL, F_GETLK,
         F_SETLK, F_SETLKW, F_OFD_GETLK, F_OFD_SETLK, F_OFD_SETLKW, F_GETOWN, F_GETOWN_EX, F_GETSIG,
         F_GETLEASE, F_NOTIFY, F_GETPIPE_SZ, F_SETPIPE_SZ, F_ADD_SEALS, F_GET_SEALS,
     ];
@@ -250,7 +252,7 @@ fn processes(mode: Mode) -> Vec<Row> {
     let by_descriptor =
         "It passes from Landlock ABI 6, which keeps it inside the session. Before that, programs fall back to `kill`.";
     let pidfd_signal = if mode.scoped_signals {
-        commands.extend([F_SETOWN_EX, F_SETSIG]);
+        commands.extend([F_SETOWN_EX, F_SETSIG, F_SETFL]);
         pass("pidfd_send_signal", by_descriptor)
     } else {
         refuse("pidfd_send_signal", Errno::ENOSYS, by_descriptor)
@@ -258,7 +260,7 @@ fn processes(mode: Mode) -> Vec<Row> {
     let own = "They pass for the caller itself, and are otherwise limited to the session.";
     vec![
         trap("execve execveat", Handler::Exec, "Judged, then compared with what the kernel loaded."),
-        refuse("clone", Errno::EPERM, "It passes without new namespaces and without `CLONE_UNTRACED`.")
+        refuse("clone", Errno::EPERM, "It passes without new namespaces, `CLONE_UNTRACED` and `CLONE_PARENT`.")
             .unless([vec![masked(0, ESCAPES, 0)]]),
         refuse("clone3", Errno::ENOSYS, "Its flags are in memory. Programs fall back to `clone`."),
         refuse("unshare", Errno::EPERM, "It passes for the descriptor table alone.")
@@ -291,7 +293,9 @@ fn processes(mode: Mode) -> Vec<Row> {
             Handler::Process,
             "Listed commands pass. `F_SETOWN` is limited to the session. The rest, such as leases, get `EINVAL`.",
         )
-        .unless(one_of(1, &commands)),
+        .unless(one_of(1, &commands))
+        // On a terminal, `O_ASYNC` signals the whole foreground group, outside processes included.
+        .unless((!mode.scoped_signals).then(|| vec![is(1, F_SETFL), masked(2, O_ASYNC, 0)])),
         trap(
             "prctl",
             Handler::Process,

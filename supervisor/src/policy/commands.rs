@@ -1,23 +1,34 @@
-//! Rules about commands.
+//! Rules about commands, and the order in which they are tried.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use regex::bytes::Regex;
 use wildmatch::WildMatch;
 
-use super::arguments::{Arguments, Operand};
+use super::Policy;
+use super::deletion::Holding;
+use super::interpreters::is_shell;
 use super::path_set::PathSet;
-use super::programs::{self, Invocation, any_named};
-use super::rule::{Decision, Rule, Rules, Verdict};
+use super::programs;
+use super::rule::{Decision, Permit, Rule, Rules, Verdict};
+use super::shape::{Shape, Subject};
+use crate::paths;
 
-static DEFAULT: Rule = Rule::allow("default", "no rule names this command");
+pub static DEFAULT: Rule = Rule::allow("default", "no rule names this command");
+pub static IN_SANDBOX: Rule = Rule::allow("sandbox-paths", "all of its paths lie in the sandbox paths");
+pub static DANGEROUS_WORD: Rule =
+    Rule::fixed("dangerous-word", Decision::Review, "it has a word that is listed as dangerous", Permit::Disable);
 
+#[derive(Clone, Copy)]
 pub struct Command<'a> {
     /// The names that the file is known by.
     pub names: &'a [Vec<u8>],
     /// With `argv[0]`.
     pub arguments: &'a [Vec<u8>],
+    /// What shell text is known to feed it.
+    pub input: Option<&'a [u8]>,
+    /// What it prints goes to a shell or an interpreter, as code.
+    pub output_is_run: bool,
     pub facts: &'a dyn CommandFacts,
 }
 
@@ -25,25 +36,14 @@ pub struct Command<'a> {
 pub trait CommandFacts {
     /// The file that an argument names. A final symlink is followed only with a trailing slash.
     fn resolve(&self, argument: &[u8]) -> PathBuf;
+    /// `path` is what `argument` resolved to.
+    fn holding(&self, path: &Path, argument: &[u8]) -> Holding;
+    /// The content of the small file that an argument names.
+    fn read(&self, argument: &[u8]) -> Option<Vec<u8>>;
+    /// What waits on standard input.
+    fn input(&self) -> Option<Vec<u8>>;
     /// The names of the programs that led to this one.
     fn ancestors(&self) -> &[Vec<u8>];
-}
-
-/// Conditions that must all hold. An empty list is no condition.
-#[derive(Default)]
-pub struct Shape {
-    pub program: Vec<WildMatch>,
-    pub subcommand: Vec<Vec<WildMatch>>,
-    /// Each entry lists the spellings of one required flag.
-    pub flags: Vec<Vec<String>>,
-    pub without_flags: Vec<String>,
-    pub arguments: Vec<WildMatch>,
-    pub paths: PathSet,
-    pub regex: Option<Regex>,
-    pub parent: Vec<WildMatch>,
-    pub without_parent: Vec<WildMatch>,
-    /// At least one of these must hold too.
-    pub any: Vec<Shape>,
 }
 
 #[derive(Default)]
@@ -51,92 +51,80 @@ pub struct CommandPolicy {
     pub rules: Rules<Shape>,
     /// By program: the flags that take a value.
     pub value_flags: BTreeMap<String, Vec<String>>,
-}
-
-struct Subject<'a> {
-    invocation: &'a Invocation,
-    arguments: Arguments<'a>,
-    facts: &'a dyn CommandFacts,
+    pub sandbox_paths: PathSet,
+    pub dangerous_words: Vec<String>,
+    /// Programs whose operands are only text or names, and are not searched for dangerous words.
+    pub text_programs: Vec<WildMatch>,
 }
 
 impl Subject<'_> {
     fn fits(&self, rule: &Rule, shape: &Shape) -> bool {
         shape.matches(self, &self.arguments.operands, rule.decision != Decision::Allow)
     }
-}
 
-fn fits(pattern: &WildMatch, text: &[u8]) -> bool {
-    pattern.matches(&String::from_utf8_lossy(text))
-}
-
-impl Shape {
-    pub fn is_unconditional(&self) -> bool {
-        let lists = [&self.program, &self.arguments, &self.parent];
-        lists.iter().all(|list| list.is_empty())
-            && self.subcommand.is_empty()
-            && self.flags.is_empty()
-            && self.paths.is_empty()
-            && self.regex.is_none()
-            && self.any.is_empty()
+    fn is_in_sandbox(&self) -> bool {
+        let (sandbox, workspace) = (&self.policy.commands.sandbox_paths, &self.policy.files.workspace);
+        let resolved =
+            self.arguments.operands.iter().map(|operand| (self.command.facts.resolve(operand.text), operand.text));
+        let is_path = |(path, text): &(PathBuf, &[u8])| {
+            text.contains(&b'/') || self.command.facts.holding(path, text) == Holding::File
+        };
+        // A workspace that lies in `/tmp` is still the user's work.
+        let least = |path: &Path| if paths::within(path, workspace) { paths::bytes(workspace).len() } else { 0 };
+        let mut inside =
+            resolved.filter(is_path).map(|(path, _)| sandbox.depth(&path) >= Some(least(&path))).peekable();
+        inside.peek().is_some() && inside.all(|inside| inside)
     }
 
-    /// A rule that refuses is `wary`: it takes the worse reading, and one path of many is enough.
-    fn matches<'a>(&self, subject: &'a Subject<'a>, operands: &'a [Operand<'a>], wary: bool) -> bool {
-        let program = &subject.invocation.program;
-        let named = |pattern: &WildMatch| pattern.matches(program) || pattern.matches(programs::family(program));
-        if !self.program.is_empty() && !self.program.iter().any(named) {
-            return false;
-        }
-        let after = |words: &Vec<WildMatch>| subject.arguments.after_subcommand(words, fits, wary);
-        let operands = match self.subcommand.iter().find_map(after) {
-            Some(rest) => rest,
-            None if self.subcommand.is_empty() => operands,
-            None => return false,
+    fn dangerous_word(&self) -> Option<&String> {
+        let (commands, program) = (&self.policy.commands, self.invocation.program.as_str());
+        let is_name = |word: &str| program.split('.').next() == Some(word) || program == word;
+        let is_operand = |word: &str| {
+            self.arguments.operands.iter().any(|operand| operand.text.eq_ignore_ascii_case(word.as_bytes()))
+                && !is_shell(program)
+                && !self.is_named(&commands.text_programs)
         };
-        let given = |flag: &String| subject.arguments.has_flag(flag);
-        let enough = |test: &dyn Fn(&[u8]) -> bool| match wary {
-            true => operands.iter().any(|operand| test(operand.text)),
-            false => !operands.is_empty() && operands.iter().all(|operand| test(operand.text)),
-        };
-        self.flags.iter().all(|spellings| spellings.iter().any(given))
-            && !self.without_flags.iter().any(given)
-            && (self.arguments.is_empty() || enough(&|text| self.arguments.iter().any(|pattern| fits(pattern, text))))
-            && (self.parent.is_empty() || any_named(&self.parent, subject.facts.ancestors()))
-            && !any_named(&self.without_parent, subject.facts.ancestors())
-            && self.regex.as_ref().is_none_or(|regex| regex.is_match(&subject.invocation.arguments.join(&b' ')))
-            && (self.paths.is_empty() || enough(&|text| self.paths.contains(&subject.facts.resolve(text))))
-            && (self.any.is_empty() || self.any.iter().any(|shape| shape.matches(subject, operands, wary)))
+        let asks = || self.arguments.has_flag("--help") || self.arguments.has_flag("--version");
+        commands.dangerous_words.iter().find(|word| is_name(word) || is_operand(word)).filter(|_| !asks())
     }
+}
+
+pub(super) fn decide<'p>(policy: &'p Policy, command: &Command<'_>) -> Verdict<'p> {
+    let judge = |invocation| -> Verdict<'p> {
+        let subject = Subject::new(policy, command, invocation);
+        let mut detail = None;
+        // The sandbox paths are looked at only when they could change the verdict, since that takes the file system.
+        let last_steps = || match subject.dangerous_word() {
+            Some(_) if subject.is_in_sandbox() => &IN_SANDBOX,
+            Some(word) => {
+                detail = Some(word.clone());
+                &DANGEROUS_WORD
+            }
+            None => &DEFAULT,
+        };
+        let rule = policy.commands.rules.first_match(|rule, shape| subject.fits(rule, shape), last_steps);
+        Verdict { rule, detail: detail.filter(|_| std::ptr::eq(rule, &DANGEROUS_WORD)) }
+    };
+    // On a tie, a rule that names the command explains more than the default does.
+    let rank = |verdict: &Verdict<'_>| (verdict.decision(), !std::ptr::eq(verdict.rule, &DEFAULT));
+    programs::readings(command.names, command.arguments).iter().map(judge).max_by_key(rank).unwrap_or((&DEFAULT).into())
+}
+
+/// Whether this one rule matches, whatever the others say.
+pub fn fits(policy: &Policy, rule: &Rule, shape: &Shape, command: &Command<'_>) -> bool {
+    let readings = programs::readings(command.names, command.arguments);
+    readings.iter().any(|invocation| Subject::new(policy, command, invocation).fits(rule, shape))
 }
 
 impl CommandPolicy {
-    pub(super) fn decide(&self, command: &Command<'_>) -> Verdict<'_> {
-        programs::readings(command.names, command.arguments)
-            .iter()
-            .map(|invocation| Verdict::from(self.first_match(invocation, command.facts)))
-            .reduce(Verdict::or_stricter)
-            .unwrap_or((&DEFAULT).into())
-    }
-
-    fn subject<'a>(&self, invocation: &'a Invocation, facts: &'a dyn CommandFacts) -> Subject<'a> {
-        let value_flags = self.value_flags.get(&invocation.program).map_or(&[][..], Vec::as_slice);
-        Subject { invocation, arguments: Arguments::parse(&invocation.arguments, value_flags), facts }
-    }
-
-    fn first_match(&self, invocation: &Invocation, facts: &dyn CommandFacts) -> &Rule {
-        let subject = self.subject(invocation, facts);
-        self.rules.first_match(|rule, shape| subject.fits(rule, shape), || &DEFAULT)
-    }
-
-    /// Whether this one rule matches, whatever the others say.
-    pub fn fits(&self, rule: &Rule, shape: &Shape, command: &Command<'_>) -> bool {
-        let readings = programs::readings(command.names, command.arguments);
-        readings.iter().any(|invocation| self.subject(invocation, command.facts).fits(rule, shape))
-    }
-
     /// The programs that rules name outright. A copy of one of them is judged as that program.
     pub fn named_programs(&self) -> Vec<String> {
-        let shapes = self.rules.iter().flat_map(|(_, shape)| shape.any.iter().chain([shape]));
+        self.programs_of(|_| true).into_iter().chain(self.dangerous_words.iter().cloned()).collect()
+    }
+
+    pub fn programs_of(&self, wanted: impl Fn(&Shape) -> bool) -> Vec<String> {
+        let shapes = self.rules.iter().map(|(_, shape)| shape).filter(|shape| wanted(shape));
+        let shapes = shapes.flat_map(|shape| shape.any.iter().chain([shape]));
         let mut names: Vec<String> = shapes.flat_map(|shape| &shape.program).map(WildMatch::pattern).collect();
         names.sort();
         names.dedup();

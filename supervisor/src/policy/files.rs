@@ -23,6 +23,9 @@ pub static SELF_PROTECTION: Rule = Rule::block("self-protection", "it belongs to
 static GRANT_ROOT: Rule =
     Rule::block("grant-root", "a later session would be granted whatever took this path's place", Permit::Never);
 
+/// A larger file is never taken for a certificate, or for what `HEAD` has.
+pub const MAX_COMPARED: u64 = 4 << 20;
+
 /// The names under which agents and git prepare a file's next content, as the end of a glob.
 pub const DRAFT_SUFFIXES: &str = "{.tmp,.tmp.*,.*.tmp,.lock}";
 
@@ -144,8 +147,12 @@ pub struct Scope {
 }
 
 impl Scope {
+    pub fn is_limited(&self) -> bool {
+        !self.programs.is_empty() || !self.except_programs.is_empty()
+    }
+
     pub fn covers(&self, path: &Path, reading: bool, facts: &dyn FileFacts) -> bool {
-        self.paths.contains(path) && self.applies(path, reading, facts)
+        (self.paths.contains(path) || !reading && self.paths.has_link(path)) && self.applies(path, reading, facts)
     }
 
     fn applies(&self, path: &Path, reading: bool, facts: &dyn FileFacts) -> bool {
@@ -154,7 +161,8 @@ impl Scope {
             || reading && self.readable.contains(path)
             || !self.programs.is_empty() && !any_named(&self.programs, facts.programs())
             || any_named(&self.except_programs, facts.programs())
-            || self.unless.iter().any(|&fact| facts.holds(fact)))
+            // The files that an agent really loads are named outright, and no checkout stands in for them.
+            || self.unless.iter().any(|&fact| (fact != Fact::InNewCheckout || !self.paths.names(path)) && facts.holds(fact)))
     }
 
     fn is_redirected_by(&self, link: &Path, target: &[u8], facts: &dyn FileFacts) -> bool {
@@ -176,6 +184,7 @@ pub struct FileRule {
 
 #[derive(Default)]
 pub struct FilePolicy {
+    pub home: PathBuf,
     pub workspace: PathBuf,
     pub read: PathSet,
     /// Writable, and saved for undo.
@@ -253,12 +262,22 @@ impl FilePolicy {
                 .find(|mixed| mixed.scope.is_redirected_by(path, target, facts))
                 .map(|mixed| Verdict::about(&mixed.rule, "a symlink would hide its changes".to_owned())),
             Access::Replace { old, new } => covering.find_map(|mixed| {
-                let objection = match mixed.format {
-                    Format::GitLink => self.check_git_link(path, new, facts),
-                    _ => mixed.objection(old, new),
-                };
-                objection.map(|detail| Verdict::about(&mixed.rule, detail))
+                self.objection(mixed, path, old, new, facts).map(|detail| Verdict::about(&mixed.rule, detail))
             }),
+        }
+    }
+
+    pub fn objection(
+        &self,
+        mixed: &MixedFile,
+        path: &Path,
+        old: &[u8],
+        new: &[u8],
+        facts: &dyn FileFacts,
+    ) -> Option<String> {
+        match mixed.format {
+            Format::GitLink => self.check_git_link(path, new, facts),
+            _ => mixed.objection(old, new),
         }
     }
 
@@ -309,6 +328,11 @@ impl FilePolicy {
         self.mixed.iter().find(|mixed| mixed.scope.covers(path, false, facts))
     }
 
+    /// Whether it is one that a program really loads, and not one that only has such a name.
+    pub fn is_named_mixed_file(&self, path: &Path) -> bool {
+        self.mixed.iter().any(|mixed| mixed.scope.paths.names(path))
+    }
+
     /// Whether some rule may restrict this name, whatever is known about the file.
     pub fn is_guarded(&self, path: &Path) -> bool {
         let refuses = |(rule, condition): &(Rule, FileRule)| {
@@ -332,11 +356,12 @@ impl FilePolicy {
     }
 
     /// Gives `real` the protection of `name`, which leads to it by a symlink or a setting.
-    pub fn alias(&mut self, name: &Path, real: &Path) {
+    pub fn alias(&mut self, name: &Path, real: &Path, links: &[PathBuf]) {
         let rules = self.rules.iter_mut().filter(|(rule, _)| rule.decision != Decision::Allow);
         let scopes = rules.map(|(_, rule)| &mut rule.scope).chain(self.mixed.iter_mut().map(|mixed| &mut mixed.scope));
         for scope in scopes.filter(|scope| scope.paths.contains(name) && !scope.except.contains(name)) {
             scope.paths.add_tree(real.to_owned());
+            links.iter().for_each(|link| scope.paths.add_link(link.clone()));
         }
     }
 }

@@ -160,6 +160,19 @@ impl FromStr for HostPattern {
     }
 }
 
+impl fmt::Display for HostPattern {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.hosts {
+            Hosts::Exactly(Host::Name(name)) => write!(formatter, "{name}"),
+            Hosts::Exactly(Host::Address(IpAddr::V6(address))) => write!(formatter, "[{address}]"),
+            Hosts::Exactly(Host::Address(address)) => write!(formatter, "{address}"),
+            Hosts::Suffix(suffix) => write!(formatter, "*{suffix}"),
+            Hosts::Range(range) => write!(formatter, "{range}"),
+        }?;
+        self.port.map_or(Ok(()), |port| write!(formatter, ":{port}"))
+    }
+}
+
 impl HostPattern {
     pub fn matches(&self, destination: &Destination) -> bool {
         let is_localhost = |host: &Host| match host {
@@ -191,6 +204,8 @@ pub struct NetworkPolicy {
     pub quiet: Vec<HostPattern>,
     pub rules: Rules<HostRule>,
     pub sockets: Vec<PathBuf>,
+    /// Programs that get a socket which can do nothing when they ask for UDP.
+    pub inert_udp: Vec<WildMatch>,
 }
 
 impl NetworkPolicy {

@@ -2,19 +2,28 @@
 
 pub mod arguments;
 pub mod commands;
+pub mod deletion;
 pub mod files;
 pub mod git_config;
 pub mod hosts;
+pub mod interpreters;
 pub mod mixed;
 pub mod path_set;
+pub mod pipes;
 pub mod programs;
 pub mod rule;
+pub mod script;
+pub mod shape;
+pub mod shell;
+pub mod sql;
 
 use std::path::Path;
 
 use commands::{Command, CommandPolicy};
+use deletion::DeletionPolicy;
 use files::{Access, FileFacts, FilePolicy};
 use hosts::{Destination, NetworkPolicy};
+use rule::Permit;
 pub use rule::{Decision, Layer, Rule, Verdict};
 
 use crate::text;
@@ -23,6 +32,7 @@ use crate::text;
 pub struct Policy {
     pub files: FilePolicy,
     pub commands: CommandPolicy,
+    pub deletion: DeletionPolicy,
     pub network: NetworkPolicy,
 }
 
@@ -45,9 +55,26 @@ pub enum Action<'a> {
 pub fn decide<'p>(policy: &'p Policy, action: &Action<'_>) -> Verdict<'p> {
     match *action {
         Action::File { path, access, facts } => policy.files.decide(path, access, facts),
-        Action::Exec(command) => policy.commands.decide(command),
+        Action::Exec(command) => commands::decide(policy, command),
         Action::Connect { destination, programs } => policy.network.decide(destination, programs),
         Action::Socket(path) => policy.network.decide_socket(path),
+    }
+}
+
+/// Which step of the first-match order a rule belongs to: its number, and its name.
+pub fn step_of(rule: &Rule) -> (u8, &'static str) {
+    let is = |other: &Rule| std::ptr::eq(rule, other);
+    match () {
+        () if rule.locked || rule.permit == Permit::Never && rule.decision == Decision::Block => {
+            (1, "self-protection and locked rules")
+        }
+        () if is(&commands::IN_SANDBOX) => (4, "sandbox paths"),
+        () if is(&commands::DANGEROUS_WORD) => (5, "dangerous words"),
+        () if rule.permit == Permit::Never || files::lacks_grant(rule) || hosts::lacks_grant(rule) => {
+            (6, "the default")
+        }
+        () if rule.decision == Decision::Block => (2, "block rules"),
+        () => (3, "the other rules"),
     }
 }
 
@@ -67,6 +94,13 @@ impl Action<'_> {
             Self::Exec(command) => text::command_line(command.arguments),
             Self::Connect { destination, .. } => destination.to_string(),
         }
+    }
+
+    /// The user's own command, if this is a shell with an agent's wrapper around it.
+    pub fn unwrapped(&self) -> Option<String> {
+        let Self::Exec(command) = self else { return None };
+        let is_shell = command.names.iter().any(|name| str::from_utf8(name).is_ok_and(interpreters::is_shell));
+        shell::unwrapped(command.arguments.last().filter(|_| is_shell)?).map(|inner| text::escape(inner.trim_ascii()))
     }
 
     /// The flag that grants exactly this action.

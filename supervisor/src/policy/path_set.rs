@@ -49,6 +49,8 @@ struct Globs {
 #[derive(Clone, Default)]
 pub struct PathSet {
     trees: Vec<PathBuf>,
+    /// Symlinks on the way to a tree. They count only for a change of the name itself.
+    links: Vec<PathBuf>,
     globs: Vec<Globs>,
     /// Sets that refuse ignore ASCII case, because some file systems open `.env` as `.ENV`.
     refuses: bool,
@@ -69,6 +71,19 @@ impl PathSet {
         if !self.trees.iter().any(|known| paths::bytes(known) == paths::bytes(&tree)) {
             self.trees.push(tree);
         }
+    }
+
+    pub fn add_link(&mut self, link: PathBuf) {
+        self.links.push(link);
+    }
+
+    pub fn has_link(&self, path: &Path) -> bool {
+        self.links.iter().any(|link| paths::bytes(link) == paths::bytes(path))
+    }
+
+    /// Whether a fixed path covers `path`, and not only a pattern.
+    pub fn names(&self, path: &Path) -> bool {
+        self.trees.iter().any(|tree| self.is_in(path, tree))
     }
 
     pub fn add(&mut self, pattern: Pattern) -> Result<(), globset::Error> {
@@ -108,7 +123,7 @@ impl PathSet {
     }
 
     pub fn contains(&self, path: &Path) -> bool {
-        self.trees.iter().any(|tree| self.is_in(path, tree)) || self.globs.iter().any(|globs| self.matches(globs, path))
+        self.names(path) || self.globs.iter().any(|globs| self.matches(globs, path))
     }
 
     /// The length of the longest fixed part that covers `path`: how specific the match is.
@@ -121,7 +136,7 @@ impl PathSet {
     /// Whether one of the fixed paths lies at or below `folder`.
     pub fn reaches_into(&self, folder: &Path) -> bool {
         let bases = self.globs.iter().filter(|globs| !globs.anywhere).map(|globs| &globs.base);
-        self.trees.iter().chain(bases).any(|base| self.below(base, folder).is_some())
+        self.trees.iter().chain(&self.links).chain(bases).any(|base| self.below(base, folder).is_some())
     }
 
     fn is_in(&self, path: &Path, tree: &Path) -> bool {

@@ -81,11 +81,26 @@ pub fn readings(names: &[Vec<u8>], argv: &[Vec<u8>]) -> Vec<Invocation> {
     found
 }
 
-/// The names under which rules that are limited to a program know this one.
+/// Where the subcommand is among git's arguments.
+pub fn git_subcommand(arguments: &[Vec<u8>]) -> Option<usize> {
+    let mut index = 0;
+    while arguments.get(index)?.starts_with(b"-") {
+        let takes_value = matches!(
+            arguments[index].as_slice(),
+            b"-C" | b"-c" | b"--git-dir" | b"--work-tree" | b"--namespace" | b"--config-env"
+        );
+        index += 1 + usize::from(takes_value);
+    }
+    Some(index)
+}
+
+/// The names under which rules that are limited to a program know this one. `git stash` is also `git-stash`.
 pub fn known_as(names: &[Vec<u8>], argv: &[Vec<u8>]) -> Vec<Vec<u8>> {
     let mut known: Vec<Vec<u8>> = Vec::new();
     for reading in readings(names, argv) {
-        for name in [family(&reading.program), &reading.program].map(str::as_bytes) {
+        let subcommand = git_subcommand(&reading.arguments).filter(|_| reading.program == "git");
+        let dashed = subcommand.map(|index| [b"git-", &reading.arguments[index][..]].concat()).unwrap_or_default();
+        for name in [family(&reading.program).as_bytes(), reading.program.as_bytes(), &dashed] {
             if !name.is_empty() && !known.iter().any(|known| known == name) {
                 known.push(name.to_vec());
             }

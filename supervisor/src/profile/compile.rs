@@ -5,16 +5,19 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
+use bstr::ByteSlice;
 use wildmatch::WildMatch;
 
 use super::expand::Variables;
 use super::format::Text;
-use super::source::Source;
+use super::source::{MAX_SIZE, Source};
 use super::{Options, Profile, Setting, rules, surroundings};
-use crate::policy::Layer;
+use crate::policy::commands::DANGEROUS_WORD;
+use crate::policy::deletion::MASS_DELETION;
 use crate::policy::files::{DRAFT_SUFFIXES, FilePolicy};
 use crate::policy::hosts::HostPattern;
 use crate::policy::path_set::{PathSet, Pattern};
+use crate::policy::{Layer, Policy};
 use crate::{files, paths, text};
 
 /// Reads the values of one profile, and reports a mistake at its line.
@@ -24,11 +27,16 @@ pub struct Reader<'a> {
 }
 
 impl Reader<'_> {
+    /// The tests check the built-in profiles, so that no start pays for that.
+    pub fn is_checked(&self) -> bool {
+        self.source.file.is_some() || cfg!(test)
+    }
+
     pub fn pattern(&self, text: &Text, by_name: bool) -> anyhow::Result<Option<Pattern>> {
         self.variables.pattern(text, by_name).map_err(|error| self.source.error(text, error))
     }
 
-    fn text(&self, text: &Text) -> anyhow::Result<Option<Vec<u8>>> {
+    pub fn text(&self, text: &Text) -> anyhow::Result<Option<Vec<u8>>> {
         self.variables.text(text).map_err(|error| self.source.error(text, error))
     }
 
@@ -44,6 +52,10 @@ impl Reader<'_> {
             true => real_grant(&pattern.base, self.variables.workspace),
             false => files::real(&pattern.base),
         };
+        // Whoever could replace a link on the way could lead the name elsewhere.
+        if !grants && pattern.glob.is_none() && base != pattern.base {
+            files::links_on_the_way(&pattern.base).into_iter().for_each(|link| set.add_link(link));
+        }
         if base != pattern.base {
             self.add(set, Pattern { base, ..pattern.clone() }, text)?;
         }
@@ -106,17 +118,36 @@ pub fn compile(sources: &[Source], options: &Options, setting: &Setting<'_>) -> 
     profile.policy.files.workspace = setting.workspace.to_owned();
     profile.policy.files.write.add_tree(setting.workspace.to_owned());
     profile.policy.files.state.add_tree(setting.temp.to_owned());
-    rules::add_all(&mut profile.policy, &readers)?;
+    profile.policy.files.home = setting.places.home.clone();
+    let disabled = rules::Disabled::of(&readers);
+    rules::add_all(&mut profile.policy, &readers, &disabled)?;
     surroundings::add(&mut profile.policy.files, setting);
-    for reader in readers.iter().filter(|reader| reader.source.layer != Layer::Untrusted) {
-        add_settings(&mut profile, reader)?;
+    for reader in &readers {
+        let (source, words) = (reader.source, &mut profile.policy.commands.dangerous_words);
+        words.extend(source.document.commands.dangerous_words.iter().map(|word| word.trim().to_owned()));
+        profile.sources.push((source.name.clone(), source.layer));
+        if source.layer != Layer::Untrusted {
+            add_grants(&mut profile, reader)?;
+            add_command_settings(&mut profile.policy, reader)?;
+            add_launch_settings(&mut profile, reader, setting.program)?;
+        }
+    }
+    if disabled.has(&DANGEROUS_WORD)? {
+        profile.policy.commands.dangerous_words.clear();
+    }
+    if disabled.has(&MASS_DELETION)? {
+        profile.policy.deletion.limit = None;
     }
     add_flags(&mut profile, options, setting.current_folder)?;
     surroundings::protect(&mut profile.policy.files, sources, setting)?;
+    readers
+        .iter()
+        .filter(|reader| reader.is_checked())
+        .try_for_each(|reader| reader.check_examples(&profile.policy))?;
     Ok(profile)
 }
 
-fn add_settings(profile: &mut Profile, reader: &Reader<'_>) -> anyhow::Result<()> {
+fn add_grants(profile: &mut Profile, reader: &Reader<'_>) -> anyhow::Result<()> {
     let document = &reader.source.document;
     let (granted, files) = (&document.files, &mut profile.policy.files);
     reader.grant(&mut files.read, &granted.read)?;
@@ -147,6 +178,35 @@ fn add_settings(profile: &mut Profile, reader: &Reader<'_>) -> anyhow::Result<()
         network.sockets.extend(reader.text(text)?.map(|name| socket(&name, reader.variables.workspace)));
     }
 
+    network.inert_udp.extend(rules::wildcards(&document.network.inert_udp));
+
+    let files =
+        [("read", &granted.system), ("read", &granted.read), ("write", &granted.write), ("state", &granted.state)];
+    for (kind, texts) in
+        files.into_iter().chain([("host", &document.network.allow), ("socket", &document.network.sockets)])
+    {
+        profile.grants.extend(texts.iter().map(|text| (kind, text.to_string(), reader.source.layer)));
+    }
+    Ok(())
+}
+
+fn add_command_settings(policy: &mut Policy, reader: &Reader<'_>) -> anyhow::Result<()> {
+    let (document, commands, deletion) = (&reader.source.document, &mut policy.commands, &mut policy.deletion);
+    for (program, flags) in &document.value_flags {
+        commands.value_flags.entry(program.clone()).or_default().extend(flags.iter().cloned());
+    }
+    commands.sandbox_paths =
+        reader.named(std::mem::take(&mut commands.sandbox_paths), &document.commands.sandbox_paths, true)?;
+    commands.text_programs.extend(rules::wildcards(&document.commands.text_programs));
+    deletion.limit = document.deletion.limit.or(deletion.limit);
+    deletion.disposable =
+        reader.named(std::mem::take(&mut deletion.disposable), &document.deletion.disposable, true)?;
+    deletion.cleaners.extend(rules::wildcards(&document.deletion.cleaners));
+    Ok(())
+}
+
+fn add_launch_settings(profile: &mut Profile, reader: &Reader<'_>, program: Option<&Path>) -> anyhow::Result<()> {
+    let document = &reader.source.document;
     profile.pass.extend(document.environment.pass.iter().map(|name| WildMatch::new(name)));
     for (name, text) in &document.environment.set {
         profile.set.extend(reader.text(text)?.map(|value| (name.into(), OsString::from_vec(value))));
@@ -158,7 +218,15 @@ fn add_settings(profile: &mut Profile, reader: &Reader<'_>) -> anyhow::Result<()
         }
     }
     profile.rebuildable.extend(document.undo.rebuildable.clone());
-    profile.notices.extend(document.launch.notice.clone());
+    let launch = &document.launch;
+    let has_text =
+        |file: &PathBuf| files::read_small(file, MAX_SIZE).is_ok_and(|content| content.contains_str(&launch.if_text));
+    if launch.program.as_ref().is_none_or(|name| program.is_some_and(|program| paths::name(program) == name.as_bytes()))
+        && (launch.if_files.is_empty() || reader.fixed_paths(&launch.if_files)?.iter().any(has_text))
+    {
+        profile.arguments.extend(launch.arguments.iter().cloned());
+        profile.notices.extend(launch.notice.clone());
+    }
     Ok(())
 }
 
@@ -166,6 +234,7 @@ fn add_flags(profile: &mut Profile, options: &Options, current_folder: &Path) ->
     let files = &mut profile.policy.files;
     for (granted, writing) in [(&options.read, false), (&options.write, true)] {
         for path in granted {
+            profile.grants.push((if writing { "write" } else { "read" }, text::path(path), Layer::Flags));
             let spelled = current_folder.join(path);
             let real = files::real(&spelled);
             if !real.exists() {
@@ -181,6 +250,8 @@ fn add_flags(profile: &mut Profile, options: &Options, current_folder: &Path) ->
         }
     }
     let network = &mut profile.policy.network;
+    profile.grants.extend(options.allow_host.iter().map(|host| ("host", host.to_string(), Layer::Flags)));
+    profile.grants.extend(options.allow_socket.iter().map(|path| ("socket", text::path(path), Layer::Flags)));
     network.hosts.extend(options.allow_host.iter().cloned());
     network.sockets.extend(options.allow_socket.iter().map(|name| socket(paths::bytes(name), current_folder)));
     for variable in &options.env {

@@ -10,8 +10,15 @@ use toml::Spanned;
 use crate::policy::Decision;
 use crate::policy::files::Fact;
 use crate::policy::mixed::Format;
+use crate::policy::shape::Target;
+use crate::policy::sql::Statement;
 
 pub const VERSION: u32 = 1;
+
+pub fn schema() -> String {
+    let settings = schemars::generate::SchemaSettings::draft07();
+    format!("{:#}\n", settings.into_generator().into_root_schema_for::<Document>().as_value())
+}
 
 /// A value that knows its place in the file, for error messages.
 #[derive(Clone, Debug, Deserialize)]
@@ -51,10 +58,14 @@ pub struct Document {
     pub description: String,
     /// Profiles that this one builds on, by name or path. By default, the one that the command picks.
     pub extends: Option<Vec<Text>>,
+    /// Sets of rules to add, such as `aws` or `postgres`.
+    pub shields: Vec<Text>,
     /// The ids of earlier rules to switch off.
     pub disable: Vec<Text>,
     pub files: Files,
     pub network: Network,
+    pub commands: Commands,
+    pub deletion: Deletion,
     pub environment: Environment,
     pub launch: Launch,
     pub undo: Undo,
@@ -94,8 +105,32 @@ pub struct Network {
     pub allow: Vec<Text>,
     /// Hosts that a program tries and does without. Their refusal is in the audit trail, and not in the summary.
     pub quiet: Vec<Text>,
+    /// Programs that open a UDP socket only to list the interfaces. They get one that can do nothing else.
+    pub inert_udp: Vec<String>,
     /// Unix sockets of programs outside the session.
     pub sockets: Vec<Text>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Commands {
+    /// A command whose paths all lie here is not held up by a dangerous word.
+    pub sandbox_paths: Vec<Text>,
+    /// A command with one of these as its program or as an operand needs a review.
+    pub dangerous_words: Vec<String>,
+    /// Programs whose operands are only text or names, and are not searched for dangerous words.
+    pub text_programs: Vec<String>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Deletion {
+    /// How many files that git could not restore may be deleted within ten minutes.
+    pub limit: Option<usize>,
+    /// Build output and caches, whose deletion loses no work.
+    pub disposable: Vec<Text>,
+    /// Programs under which the files that git ignores are build output too.
+    pub cleaners: Vec<String>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -112,6 +147,13 @@ pub struct Environment {
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Launch {
+    /// This table holds only for a command of this name.
+    pub program: Option<String>,
+    /// This table holds only if one of these files has the text `if_text` in it.
+    pub if_files: Vec<Text>,
+    pub if_text: String,
+    /// Put before the command's own arguments.
+    pub arguments: Vec<String>,
     /// Printed at the start.
     pub notice: Option<String>,
 }
@@ -163,6 +205,12 @@ pub struct FileRule {
     pub programs: Vec<String>,
     #[serde(default)]
     pub except_programs: Vec<String>,
+    /// Paths that the rule must match. They are checked when the profile is read.
+    #[serde(default)]
+    pub examples: Vec<Text>,
+    /// Paths that the rule must not match.
+    #[serde(default)]
+    pub counterexamples: Vec<Text>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -182,6 +230,12 @@ pub struct MixedFile {
     /// Dotted keys that may not change, or `key=value`. `*` is a wildcard.
     #[serde(default)]
     pub keys: Vec<String>,
+    /// Contents that the rule must match. They are checked when the profile is read.
+    #[serde(default)]
+    pub examples: Vec<Text>,
+    /// Contents that the rule must not match.
+    #[serde(default)]
+    pub counterexamples: Vec<Text>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -201,6 +255,12 @@ pub struct HostRule {
     pub programs: Vec<String>,
     #[serde(default)]
     pub except_programs: Vec<String>,
+    /// Destinations, as HOST:PORT, that the rule must match. They are checked when the profile is read.
+    #[serde(default)]
+    pub examples: Vec<Text>,
+    /// Destinations, as HOST:PORT, that the rule must not match.
+    #[serde(default)]
+    pub counterexamples: Vec<Text>,
 }
 
 /// One word, or a list of them.
@@ -246,17 +306,27 @@ pub struct CommandRule {
     pub without_flags: Words,
     /// Wildcards, of which an operand must match one.
     pub arguments: Words,
+    pub without_arguments: Words,
     /// Paths, in which an operand must lie once it is resolved.
     pub paths: Vec<Text>,
-    /// A last resort: searched for in the arguments, joined by spaces.
-    pub regex: Option<Text>,
+    /// What an operand must be, once it is resolved.
+    pub target: Option<Target>,
+    /// SQL statements, of which one must be in an argument, in the input, or in the file of `-f`.
+    pub sql: Vec<Statement>,
+    /// What the command prints goes to a shell or an interpreter, as code.
+    pub output_is_run: bool,
+    /// The command does not work in a temp folder or a cache.
+    pub outside_scratch: bool,
+    /// A last resort: each must be found in the program's name and arguments, joined by spaces.
+    pub regex: Option<Placed<Words>>,
+    pub without_regex: Option<Placed<Words>>,
     /// A program that led to this one.
     pub parent: Words,
     pub without_parent: Words,
     /// Further conditions, of which one set must hold.
     pub any: Vec<CommandRule>,
-    /// Commands that the rule must match. They are checked when the profile is read.
+    /// Shell text that the rule must match. They are checked when the profile is read.
     pub examples: Vec<Text>,
-    /// Commands that the rule must not match.
+    /// Shell text that the rule must not match.
     pub counterexamples: Vec<Text>,
 }

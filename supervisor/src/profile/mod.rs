@@ -1,8 +1,12 @@
 //! From profile files, flags and the state of this machine to one policy.
 
 mod compile;
+mod examples;
 mod expand;
 pub mod format;
+mod git;
+pub mod node9;
+pub mod project;
 mod rules;
 pub mod source;
 mod surroundings;
@@ -15,7 +19,6 @@ use wildmatch::WildMatch;
 
 use crate::policy::path_set::PathSet;
 use crate::policy::{Layer, Policy};
-use crate::repository::Repository;
 use crate::state::Places;
 use source::{Source, Sources};
 
@@ -40,6 +43,9 @@ pub struct Options {
     /// Pass this environment variable on, or set it with NAME=VALUE
     #[arg(long, value_name = "NAME")]
     pub env: Vec<String>,
+    /// Add a set of rules, such as `aws` or `postgres`
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    pub shield: Vec<String>,
 }
 
 /// Where and for what a policy is made. All paths but `program` are real.
@@ -48,7 +54,6 @@ pub struct Setting<'a> {
     pub workspace: &'a Path,
     pub current_folder: &'a Path,
     pub temp: &'a Path,
-    pub repository: Option<&'a Repository>,
     /// The command's file, as the shell found it.
     pub program: Option<&'a Path>,
 }
@@ -61,7 +66,12 @@ pub struct Profile {
     pub create: Vec<PathBuf>,
     pub notable: PathSet,
     pub rebuildable: BTreeMap<String, Vec<String>>,
+    /// To put before the command's own.
+    pub arguments: Vec<String>,
     pub notices: Vec<String>,
+    /// For `profile show`: each file, and each grant as it was written.
+    pub sources: Vec<(String, Layer)>,
+    pub grants: Vec<(&'static str, String, Layer)>,
 }
 
 impl Profile {
@@ -75,12 +85,64 @@ impl Profile {
         for (folder, layer) in [(&setting.places.machine, Layer::Machine), (&setting.places.config, Layer::User)] {
             sources.add_configuration(Source::read(&folder.join("config.toml"), layer)?)?;
         }
-        compile::compile(&sources.list, options, setting)
+        options.shield.iter().try_for_each(|name| sources.add_shield(name, true))?;
+        let project = project::read(setting.places, setting.workspace)?;
+        let is_ignored =
+            project.as_ref().is_some_and(|file| file.layer == Layer::Untrusted && !project::loosening(file).is_empty());
+        sources.add_configuration(project)?;
+        let mut profile = compile::compile(&sources.list, options, setting)?;
+        if is_ignored {
+            profile
+                .notices
+                .push(format!("what {} grants is ignored until you read it and run `supervise trust`", project::FILE));
+        }
+        Ok(profile)
     }
 
     /// The environment that the session starts with, before the proxy and the temp folder are added.
     pub fn environment(&self) -> BTreeMap<OsString, OsString> {
         let passed = |name: &OsString| name.to_str().is_some_and(|name| self.pass.iter().any(|p| p.matches(name)));
         std::env::vars_os().filter(|(name, _)| passed(name)).chain(self.set.clone()).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// In tests, loading a built-in profile runs its examples.
+    #[test]
+    fn every_built_in_rule_has_examples_and_they_hold() {
+        let home = Path::new("/nonexistent/home");
+        let places =
+            Places { home: home.into(), machine: home.join("m"), config: home.join("c"), state: home.join("s") };
+        let workspace = &home.join("work");
+        let setting = Setting {
+            places: &places,
+            workspace,
+            current_folder: workspace,
+            temp: Path::new("/tmp/own"),
+            program: None,
+        };
+        for (name, text) in supervise_profiles::all() {
+            let document: format::Document = toml::from_str(text).unwrap();
+            let rules = text.matches("\nid = ").count();
+            assert_eq!(
+                [text.matches("\nexamples = ").count(), text.matches("\ncounterexamples = ").count()],
+                [rules; 2],
+                "{name}"
+            );
+            assert!(!document.description.is_empty() && document.version.is_some(), "{name}");
+            let options = match supervise_profiles::shield(name) {
+                Some(_) => Options { shield: vec![name.to_owned()], ..Options::default() },
+                None => Options { profile: Some(name.to_owned()), ..Options::default() },
+            };
+            Profile::load(&options, &setting).unwrap_or_else(|error| panic!("{error:#}"));
+        }
+    }
+
+    #[test]
+    fn the_published_schema_is_that_of_the_format() {
+        crate::assert_document("docs/profile.schema.json", &format::schema());
     }
 }

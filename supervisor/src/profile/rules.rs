@@ -1,132 +1,89 @@
 //! Compiles the rules of the profiles.
 
-use std::path::PathBuf;
-
-use regex::bytes::Regex;
 use wildmatch::WildMatch;
 
 use super::compile::Reader;
-use super::format::{self, FileAccess, Text, Words};
+use super::format::{self, FileAccess, Placed, Text, Words};
 use super::source::suggestion;
-use crate::paths;
-use crate::policy::commands::{Command, CommandFacts, CommandPolicy, Shape};
+use crate::policy::commands::DANGEROUS_WORD;
+use crate::policy::deletion::MASS_DELETION;
 use crate::policy::files::{Fact, FileRule, Scope};
 use crate::policy::hosts::HostRule;
 use crate::policy::mixed::MixedFile;
 use crate::policy::path_set::PathSet;
 use crate::policy::rule::Permit;
+use crate::policy::shape::{LazyRegex, Shape};
 use crate::policy::{Decision, Layer, Policy, Rule};
+use crate::text;
 
-pub fn add_all(policy: &mut Policy, readers: &[Reader<'_>]) -> anyhow::Result<()> {
-    let trusted = || readers.iter().filter(|reader| reader.source.layer != Layer::Untrusted);
-    for (program, flags) in trusted().flat_map(|reader| &reader.source.document.value_flags) {
-        policy.commands.value_flags.entry(program.clone()).or_default().extend(flags.iter().cloned());
+/// The ids that trusted layers switch off, each with where it stands.
+pub struct Disabled<'a>(Vec<(&'a Reader<'a>, &'a Text)>);
+
+impl<'a> Disabled<'a> {
+    pub fn of(readers: &'a [Reader<'a>]) -> Self {
+        let trusted = readers.iter().filter(|reader| reader.source.layer != Layer::Untrusted);
+        Self(trusted.flat_map(|reader| reader.source.document.disable.iter().map(move |id| (reader, id))).collect())
     }
-    let disabled: Vec<(&Reader<'_>, &Text)> =
-        trusted().flat_map(|reader| reader.source.document.disable.iter().map(move |id| (reader, id))).collect();
-    let mut known: Vec<String> = Vec::new();
-    for reader in readers {
-        add_rules(policy, reader, &mut |rule| {
-            known.push(rule.id.to_string());
-            match disabled.iter().find(|(_, id)| ***id == rule.id) {
-                Some((reader, id)) if rule.locked => {
-                    Err(reader.source.error(id, "the machine's policy locks this rule; remove it from `disable`"))
-                }
-                found => Ok(found.is_none()),
+
+    pub fn has(&self, rule: &Rule) -> anyhow::Result<bool> {
+        match self.0.iter().find(|(_, id)| ***id == rule.id) {
+            Some((reader, id)) if rule.locked => {
+                Err(reader.source.error(id, "the machine's policy locks this rule; remove it from `disable`"))
             }
-        })?;
-    }
-    // A rule of a built-in profile that is not in use may be disabled too.
-    let built_in = |id: &str| supervise_profiles::all().any(|(_, text)| text.contains(&format!("\nid = \"{id}\"")));
-    match disabled.iter().find(|(_, id)| !known.contains(id) && !built_in(id)) {
-        Some((reader, id)) => {
-            let hint = suggestion(id, known.iter().map(String::as_str));
-            Err(reader.source.error(id, format!("there is no rule `{}` (see `supervise profile show`){hint}", ***id)))
+            // What an untrusted file adds can be removed there. An id must not let it vanish with a built-in namesake.
+            found => Ok(found.is_some() && rule.layer != Layer::Untrusted),
         }
-        None => Ok(()),
+    }
+
+    fn check_known(&self, known: &[String]) -> anyhow::Result<()> {
+        // A rule of a built-in profile that is not in use may be disabled too.
+        let built_in = |id: &str| supervise_profiles::all().any(|(_, text)| text.contains(&format!("\nid = \"{id}\"")));
+        let Some((reader, id)) = self.0.iter().find(|(_, id)| !known.contains(id) && !built_in(id)) else {
+            return Ok(());
+        };
+        let hint = suggestion(id, known.iter().map(String::as_str));
+        Err(reader.source.error(id, format!("there is no rule `{}` (see `supervise profile show`){hint}", ***id)))
     }
 }
 
-fn add_rules(
-    policy: &mut Policy,
-    reader: &Reader<'_>,
-    is_enabled: &mut dyn FnMut(&Rule) -> anyhow::Result<bool>,
-) -> anyhow::Result<()> {
-    let document = &reader.source.document;
-    for written in &document.file_rule {
-        let head = reader.head(&written.id, written.verdict, &written.reason, written.locked)?;
-        let rule = Rule { instead: written.instead.clone(), quiet: written.quiet, permit: Permit::Grant, ..head };
-        let allows = written.verdict == Decision::Allow;
-        let scope = Scope {
-            programs: wildcards(&written.programs),
-            except_programs: wildcards(&written.except_programs),
-            ..reader.scope(&written.id, &written.paths, &written.except, &written.unless, allows, false)?
-        };
-        let on_read = allows || written.access != FileAccess::Write;
-        let on_write = !allows || written.access != FileAccess::Read;
-        if is_enabled(&rule)? {
-            policy.files.rules.add(rule, FileRule { scope, on_read, on_write });
+pub fn add_all(policy: &mut Policy, readers: &[Reader<'_>], disabled: &Disabled<'_>) -> anyhow::Result<()> {
+    let mut known: Vec<String> = [&DANGEROUS_WORD, &MASS_DELETION].map(|rule| rule.id.to_string()).into();
+    let mut is_enabled = |rule: &Rule| {
+        known.push(rule.id.to_string());
+        disabled.has(rule).map(|is_disabled| !is_disabled)
+    };
+    for reader in readers {
+        let document = &reader.source.document;
+        for written in &document.file_rule {
+            let (rule, condition) = reader.file_rule(written)?;
+            if is_enabled(&rule)? && (rule.layer != Layer::Untrusted || rule.decision != Decision::Allow) {
+                policy.files.rules.add(rule, condition);
+            }
+        }
+        for written in &document.mixed_file {
+            let mixed = reader.mixed_file(written)?;
+            if is_enabled(&mixed.rule)? {
+                policy.files.mixed.push(mixed);
+            }
+        }
+        for written in &document.host_rule {
+            let (rule, condition) = reader.host_rule(written)?;
+            if is_enabled(&rule)? {
+                policy.network.rules.add(rule, condition);
+            }
+        }
+        for written in &document.command_rule {
+            let (rule, shape) = reader.command_rule(written)?;
+            if is_enabled(&rule)? {
+                policy.commands.rules.add(rule, shape);
+            }
         }
     }
-    for written in &document.mixed_file {
-        let head = reader.head(&written.id, Decision::Block, &written.reason, written.locked)?;
-        let rule = Rule { permit: Permit::Grant, ..head };
-        let scope = reader.scope(&written.id, &written.paths, &written.except, &written.unless, false, true)?;
-        let keys = written.keys.iter().map(|key| WildMatch::new(key)).collect();
-        if is_enabled(&rule)? {
-            policy.files.mixed.push(MixedFile { rule, scope, format: written.format, keys });
-        }
-    }
-    for written in &document.host_rule {
-        let head = reader.head(&written.id, written.verdict, &written.reason, written.locked)?;
-        let rule = Rule { instead: written.instead.clone(), quiet: written.quiet, ..head };
-        let condition = HostRule {
-            hosts: reader.hosts(&written.hosts)?,
-            programs: wildcards(&written.programs),
-            except_programs: wildcards(&written.except_programs),
-        };
-        if is_enabled(&rule)? {
-            policy.network.rules.add(rule, condition);
-        }
-    }
-    for placed in &document.command_rule {
-        let (Some(id), Some(verdict)) = (&placed.id, placed.verdict) else {
-            return Err(reader.source.error(placed, "a command rule needs an `id` and a `verdict`; add them"));
-        };
-        let rule = Rule { instead: placed.instead.clone(), ..reader.head(id, verdict, &placed.reason, placed.locked)? };
-        let shape = reader.shape(placed, id)?;
-        // The tests run the built-in examples, so that no start pays for them.
-        if reader.source.layer != Layer::BuiltIn || cfg!(test) {
-            reader.check_examples(placed, &rule, &shape, &policy.commands)?;
-        }
-        if is_enabled(&rule)? {
-            policy.commands.rules.add(rule, shape);
-        }
-    }
-    Ok(())
+    disabled.check_known(&known)
 }
 
-fn wildcards(patterns: &[String]) -> Vec<WildMatch> {
+pub fn wildcards(patterns: &[String]) -> Vec<WildMatch> {
     patterns.iter().map(|pattern| WildMatch::new(pattern.trim())).collect()
-}
-
-/// Examples run in the workspace, and look at no file.
-struct Example<'a> {
-    reader: &'a Reader<'a>,
-    ancestors: Vec<Vec<u8>>,
-}
-
-impl CommandFacts for Example<'_> {
-    fn resolve(&self, argument: &[u8]) -> PathBuf {
-        match argument {
-            [b'~'] | [b'~', b'/', ..] => paths::join(self.reader.variables.home, &[b".", &argument[1..]].concat()),
-            _ => paths::join(self.reader.variables.workspace, argument),
-        }
-    }
-
-    fn ancestors(&self) -> &[Vec<u8>] {
-        &self.ancestors
-    }
 }
 
 impl Reader<'_> {
@@ -137,11 +94,8 @@ impl Reader<'_> {
         if locked && self.source.layer != Layer::Machine {
             return Err(self.source.error(id, "only the machine's configuration can lock a rule; remove `locked`"));
         }
-        let reason = if reason.is_empty() {
-            format!("{} says so", self.source.name)
-        } else {
-            crate::text::escape(reason.as_bytes())
-        };
+        let reason =
+            if reason.is_empty() { format!("{} says so", self.source.name) } else { text::escape(reason.as_bytes()) };
         Ok(Rule {
             id: id.to_string().into(),
             reason: reason.into(),
@@ -149,6 +103,48 @@ impl Reader<'_> {
             locked,
             ..Rule::fixed("", decision, "", Permit::Disable)
         })
+    }
+
+    pub fn file_rule(&self, written: &format::FileRule) -> anyhow::Result<(Rule, FileRule)> {
+        let head = self.head(&written.id, written.verdict, &written.reason, written.locked)?;
+        let rule = Rule { instead: written.instead.clone(), quiet: written.quiet, permit: Permit::Grant, ..head };
+        let allows = written.verdict == Decision::Allow;
+        let scope = Scope {
+            programs: wildcards(&written.programs),
+            except_programs: wildcards(&written.except_programs),
+            ..self.scope(&written.id, &written.paths, &written.except, &written.unless, allows, false)?
+        };
+        let on_read = allows || written.access != FileAccess::Write;
+        let on_write = !allows || written.access != FileAccess::Read;
+        Ok((rule, FileRule { scope, on_read, on_write }))
+    }
+
+    pub fn mixed_file(&self, written: &format::MixedFile) -> anyhow::Result<MixedFile> {
+        let head = self.head(&written.id, Decision::Block, &written.reason, written.locked)?;
+        Ok(MixedFile {
+            rule: Rule { permit: Permit::Grant, ..head },
+            scope: self.scope(&written.id, &written.paths, &written.except, &written.unless, false, true)?,
+            format: written.format,
+            keys: wildcards(&written.keys),
+        })
+    }
+
+    fn host_rule(&self, written: &format::HostRule) -> anyhow::Result<(Rule, HostRule)> {
+        let head = self.head(&written.id, written.verdict, &written.reason, written.locked)?;
+        let condition = HostRule {
+            hosts: self.hosts(&written.hosts)?,
+            programs: wildcards(&written.programs),
+            except_programs: wildcards(&written.except_programs),
+        };
+        Ok((Rule { instead: written.instead.clone(), quiet: written.quiet, ..head }, condition))
+    }
+
+    pub fn command_rule(&self, written: &Placed<format::CommandRule>) -> anyhow::Result<(Rule, Shape)> {
+        let (Some(id), Some(verdict)) = (&written.id, written.verdict) else {
+            return Err(self.source.error(written, "a command rule needs an `id` and a `verdict`; add them"));
+        };
+        let head = self.head(id, verdict, &written.reason, written.locked)?;
+        Ok((Rule { instead: written.instead.clone(), ..head }, self.shape(written, id)?))
     }
 
     fn scope(
@@ -181,15 +177,20 @@ impl Reader<'_> {
         })
     }
 
+    fn regexes(&self, written: Option<&Placed<Words>>) -> anyhow::Result<Vec<LazyRegex>> {
+        let Some(written) = written else { return Ok(Vec::new()) };
+        let regexes: Vec<LazyRegex> = written.as_slice().iter().map(|source| LazyRegex::new(source)).collect();
+        match regexes.iter().filter(|_| self.is_checked()).find_map(|regex| regex.compiled().err()) {
+            Some(error) => Err(self
+                .source
+                .error(written, format!("the regex is wrong: {}", error.to_string().lines().last().unwrap_or("")))),
+            None => Ok(regexes),
+        }
+    }
+
     fn shape(&self, written: &format::CommandRule, id: &Text) -> anyhow::Result<Shape> {
         let spellings = |flag: &String| flag.split('|').map(|flag| flag.trim().to_owned()).collect::<Vec<String>>();
         let flags = |words: &Words| words.as_slice().iter().map(spellings).collect::<Vec<Vec<String>>>();
-        let regex = written.regex.as_ref().map(|text| {
-            Regex::new(text).map_err(|error| {
-                self.source
-                    .error(text, format!("the regex is wrong: {}", error.to_string().lines().last().unwrap_or("")))
-            })
-        });
         let words = |line: &String| line.split_whitespace().map(WildMatch::new).collect();
         let shape = Shape {
             program: wildcards(written.program.as_slice()),
@@ -197,60 +198,37 @@ impl Reader<'_> {
             flags: flags(&written.flags),
             without_flags: flags(&written.without_flags).concat(),
             arguments: wildcards(written.arguments.as_slice()),
+            without_arguments: wildcards(written.without_arguments.as_slice()),
             paths: self.named(PathSet::default(), &written.paths, false)?,
-            regex: regex.transpose()?,
+            target: written.target,
+            sql: written.sql.clone(),
+            regex: self.regexes(written.regex.as_ref())?,
+            without_regex: self.regexes(written.without_regex.as_ref())?,
+            output_is_run: written.output_is_run,
+            outside_scratch: written.outside_scratch,
             parent: wildcards(written.parent.as_slice()),
             without_parent: wildcards(written.without_parent.as_slice()),
             any: written.any.iter().map(|inner| self.shape(inner, id)).collect::<anyhow::Result<_>>()?,
         };
-        if let Some(flag) = shape.flags.iter().flatten().chain(&shape.without_flags).find(|flag| !flag.starts_with('-'))
+        let mistake = if let Some(flag) =
+            shape.flags.iter().flatten().chain(&shape.without_flags).find(|flag| !flag.starts_with('-'))
         {
-            return Err(self
-                .source
-                .error(id, format!("`{flag}` is no flag; write its dashes, or list it in `arguments`")));
-        }
-        if let Some(name) = written.program.as_slice().iter().find(|name| name.trim().contains([' ', '/'])) {
-            let remedy = "write the file's name alone, and any further words as `subcommand`";
-            return Err(self.source.error(id, format!("`{name}` is no program's name; {remedy}")));
-        }
-        if written.any.iter().any(|inner| inner.id.is_some() || inner.verdict.is_some() || !inner.examples.is_empty()) {
-            return Err(self.source.error(id, "`any` takes conditions alone; move the rest to the rule itself"));
-        }
-        if shape.is_unconditional() {
-            return Err(self
-                .source
-                .error(id, "the rule would match every command; add `program`, or `program = \"*\"`"));
-        }
-        Ok(shape)
-    }
-
-    fn check_examples(
-        &self,
-        written: &format::CommandRule,
-        rule: &Rule,
-        shape: &Shape,
-        commands: &CommandPolicy,
-    ) -> anyhow::Result<()> {
-        let facts = Example {
-            reader: self,
-            ancestors: written.parent.as_slice().iter().map(|name| name.clone().into()).collect(),
+            format!("`{flag}` is no flag; write its dashes, or list it in `arguments`")
+        } else if let Some(name) = written.program.as_slice().iter().find(|name| name.trim().contains([' ', '/'])) {
+            format!("`{name}` is no program's name; write the file's name alone, and any further words as `subcommand`")
+        } else if let Some(flag) = written.arguments.as_slice().iter().find(|word| word.starts_with('-')) {
+            format!("`{flag}` is a flag, and would never match in `arguments`; list it in `flags`")
+        } else if written
+            .any
+            .iter()
+            .any(|inner| inner.id.is_some() || inner.verdict.is_some() || !inner.examples.is_empty())
+        {
+            "`any` takes conditions alone; move the rest to the rule itself".to_owned()
+        } else if shape.is_unconditional() {
+            "the rule would match every command; add `program`, or `program = \"*\"`".to_owned()
+        } else {
+            return Ok(shape);
         };
-        for (examples, expected) in [(&written.examples, true), (&written.counterexamples, false)] {
-            for example in examples {
-                let words = shlex::bytes::split(example.as_bytes()).filter(|words| !words.is_empty());
-                let arguments =
-                    words.ok_or_else(|| self.source.error(example, "this is no command; check its quotes"))?;
-                let names = [paths::base_name(&arguments[0]).to_vec()];
-                if commands.fits(rule, shape, &Command { names: &names, arguments: &arguments, facts: &facts })
-                    != expected
-                {
-                    let verb = if expected { "does not match its example" } else { "matches its counterexample" };
-                    return Err(self
-                        .source
-                        .error(example, format!("rule `{}` {verb}; correct one of the two", rule.id)));
-                }
-            }
-        }
-        Ok(())
+        Err(self.source.error(id, mistake))
     }
 }

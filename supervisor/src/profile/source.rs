@@ -130,8 +130,21 @@ impl<'a> Sources<'a> {
         source.map_or(Ok(()), |source| self.add(source, false))
     }
 
+    pub fn add_shield(&mut self, name: &str, is_trusted: bool) -> anyhow::Result<()> {
+        let Some((name, content)) = supervise_profiles::shield(name.trim()) else {
+            let known: Vec<&str> = supervise_profiles::SHIELDS.iter().map(|(name, _)| *name).collect();
+            bail!("there is no shield `{}`; there are {}", text::escape(name.as_bytes()), known.join(", "));
+        };
+        let layer = if is_trusted { Layer::BuiltIn } else { Layer::Untrusted };
+        self.add(Source::parse(name.to_owned(), None, layer, content.into())?, false)
+    }
+
     fn add(&mut self, source: Source, inherits: bool) -> anyhow::Result<()> {
-        if self.list.iter().any(|known| known.name == source.name) {
+        if self
+            .list
+            .iter()
+            .any(|known| known.name == source.name && (known.layer != Layer::Untrusted || known.layer == source.layer))
+        {
             return Ok(());
         }
         if self.open.contains(&source.name) || self.open.len() >= MAX_DEPTH {
@@ -142,9 +155,13 @@ impl<'a> Sources<'a> {
             self.add_picked()?;
         }
         let folder = source.file.as_deref().and_then(Path::parent).unwrap_or(Path::new("/"));
-        for parent in source.document.extends.iter().flatten() {
+        let is_trusted = source.layer != Layer::Untrusted;
+        for parent in source.document.extends.iter().flatten().filter(|_| is_trusted) {
             self.add_profile(parent, folder, source.layer)
                 .map_err(|error| source.error(parent, format!("{error:#}")))?;
+        }
+        for name in &source.document.shields {
+            self.add_shield(name, is_trusted).map_err(|error| source.error(name, error))?;
         }
         self.open.pop();
         self.list.push(source);

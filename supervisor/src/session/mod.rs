@@ -19,7 +19,7 @@ use tasks::{Caller, Tasks};
 use crate::audit::{Entry, Refusal, Trail};
 use crate::confine::filter::Filter;
 use crate::confine::kernel::Kernel;
-use crate::policy::{self, Action, Decision, Policy, Rule, Verdict};
+use crate::policy::{Action, Decision, Policy, Rule, Verdict};
 use crate::text;
 
 /// The exit status when supervise itself fails, or refuses to start.
@@ -39,14 +39,10 @@ pub struct Session {
     pub proxy_clients: Mutex<FxHashMap<SocketAddr, Caller>>,
     /// Held while a call is answered. A stop of the supervisor in mid-answer would lose the result.
     pub answering: Mutex<()>,
+    signals: signals::Seen,
 }
 
 impl Session {
-    /// Judges an action, and records it.
-    pub fn admit(&self, caller: &Caller, call: &'static str, action: &Action<'_>) -> nix::Result<()> {
-        self.enforce(caller, call, action, &policy::decide(&self.policy, action))
-    }
-
     /// The one place where a verdict becomes an effect. What cannot be recorded does not happen.
     pub fn enforce(
         &self,
@@ -55,7 +51,8 @@ impl Session {
         action: &Action<'_>,
         verdict: &Verdict<'_>,
     ) -> nix::Result<()> {
-        let entry = entry(caller, call, action.name(), action.target(), verdict, || action.flag());
+        let mut entry = entry(caller, call, action.name(), action.target(), verdict, || action.flag());
+        entry.command = action.unwrapped().map(|command| text::shorten(&command, MAX_TARGET));
         tracing::debug!(entry.pid, %entry.call, entry.target, %entry.verdict, %entry.rule);
         match self.trail.record(entry) {
             Ok(()) if verdict.allows() => Ok(()),
@@ -103,6 +100,7 @@ pub fn entry(
         action: action.into(),
         call: call.into(),
         target: if target.len() > MAX_TARGET { text::shorten(&target, MAX_TARGET) } else { target },
+        command: None,
         verdict: rule.decision,
         rule: rule.id.clone(),
         refusal,

@@ -5,7 +5,7 @@ use std::ffi::{CString, OsString};
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 use std::thread;
@@ -20,12 +20,13 @@ use parking_lot::Mutex;
 use super::tasks::{Caller, Image};
 use super::{Session, signals, summary, tracer};
 use crate::audit::Trail;
-use crate::broker::{Broker, Outside};
+use crate::broker::{Broker, Outside, Service};
 use crate::confine::filter::Filter;
 use crate::confine::kernel::{self, Kernel};
 use crate::confine::table::Mode;
 use crate::confine::{Reads, landlock};
 use crate::policy::Rule;
+use crate::policy::files::FilePolicy;
 use crate::profile::{Options, Profile, Setting};
 use crate::repository::Repository;
 use crate::snapshot::{self, Rebuildable, Recorder};
@@ -79,7 +80,7 @@ pub fn run(request: &Request<'_>) -> anyhow::Result<u8> {
     let compiling = filter.clone();
     let compiled = thread::Builder::new().spawn(move || compiling.program())?;
     let name = &request.command[0];
-    let Some(program) = find(name) else {
+    let Some(mut program) = find(name) else {
         summary::say(&format!("{}: command not found", text::word(name.as_bytes())));
         return Ok(127);
     };
@@ -91,15 +92,16 @@ pub fn run(request: &Request<'_>) -> anyhow::Result<u8> {
         workspace: request.workspace,
         current_folder: &current_folder,
         temp: &temp.0,
-        repository: repository.as_ref(),
         program: Some(&current_folder.join(&program)),
     };
     let profile = Profile::load(request.options, &setting)?;
+    check_enforceable(request, &profile.policy.files)?;
     // One that cannot be made is a grant of a missing path, which weakens nothing.
     profile.create.iter().for_each(|folder| _ = nix::unistd::mkdir(folder, nix::sys::stat::Mode::S_IRWXU));
     announce(request, &profile);
 
-    let words: Vec<Vec<u8>> = request.command.iter().map(|word| word.as_bytes().to_vec()).collect();
+    let mut words: Vec<Vec<u8>> = request.command.iter().map(|word| word.as_bytes().to_vec()).collect();
+    words.splice(1..1, profile.arguments.iter().map(|argument| argument.clone().into_bytes()));
     let command_line = text::shorten(&text::command_line(&words), 1000);
     let folder = SessionFolder::create(request.places, request.workspace, command_line.clone(), None)?;
     let layers = landlock::build(kernel, &profile.policy, request.reads, &folder.path)?;
@@ -114,6 +116,7 @@ pub fn run(request: &Request<'_>) -> anyhow::Result<u8> {
         proxy: proxy.local_addr()?,
         proxy_clients: Mutex::default(),
         answering: Mutex::default(),
+        signals: signals::Seen::default(),
     });
     let own_image = || Image { file: std::env::current_exe().unwrap_or_default(), ..Image::default() };
     let supervisor = Caller { pid: Pid::this(), image: Arc::new(own_image()), umask: 0 };
@@ -126,6 +129,13 @@ pub fn run(request: &Request<'_>) -> anyhow::Result<u8> {
     let outside = Outside::start(layers.loose)?;
     let broker = Broker::new(session.clone(), recorder, Rebuildable::new(profile.rebuildable), repository, outside)?;
 
+    // As `execvp` does with a script that has no `#!` line.
+    if is_bare_script(&program) {
+        words.splice(
+            ..1,
+            [b"sh".to_vec(), std::mem::replace(&mut program, "/bin/sh".into()).into_os_string().into_vec()],
+        );
+    }
     let plan = Plan {
         program: &CString::new(program.into_os_string().into_vec())?,
         arguments: &words.into_iter().map(CString::new).collect::<Result<Vec<_>, _>>()?,
@@ -138,7 +148,7 @@ pub fn run(request: &Request<'_>) -> anyhow::Result<u8> {
     let (started, root) = mpsc::channel::<Pid>();
     let forwarding = session.clone();
     thread::Builder::new().spawn(move || root.recv().map(|root| signals::forward(&forwarding, root)))?;
-    let confined = || -> anyhow::Result<(u8, Option<Errno>)> {
+    let confined = || -> anyhow::Result<(u8, Option<Errno>, Arc<Service>)> {
         layers.outer.apply()?;
         let (child, listener) = launch::launch(&plan)?;
         session.tasks.lock().begin(child.pid, own_image());
@@ -149,11 +159,10 @@ pub fn run(request: &Request<'_>) -> anyhow::Result<u8> {
         let serving = broker.serve(listener)?;
         started.send(child.pid)?;
         let ending = tracer::follow(&session, child.pid)?;
-        serving.close();
-        Ok((ending, child.exec_error()))
+        Ok((ending, child.exec_error(), serving))
     };
     let Ok(result) = thread::scope(|scope| scope.spawn(confined).join()) else { bail!("the tracer failed") };
-    let (ending, exec_error) = result?;
+    let (ending, exec_error, broker) = result?;
 
     let status = match exec_error {
         Some(error) => {
@@ -162,9 +171,11 @@ pub fn run(request: &Request<'_>) -> anyhow::Result<u8> {
         }
         None => ending,
     };
-    let changes = snapshot::finish(&folder.path);
+    let changes = broker.close().context("the broker does not answer").and_then(|recorder| snapshot::finish(&recorder));
     let _ = mark("end", format!("exit status {status}"));
     summary::print(&session, changes, &profile.notable, request.quiet && exec_error.is_none());
+    drop(temp);
+    signals::end_as_interrupted(&session, status);
     Ok(status)
 }
 
@@ -173,6 +184,29 @@ fn find(name: &OsString) -> Option<PathBuf> {
         true => Some(name.into()),
         false => files::find_program(name, &std::env::var_os("PATH").unwrap_or("/usr/local/bin:/usr/bin:/bin".into())),
     }
+}
+
+fn is_bare_script(program: &Path) -> bool {
+    let is_text = |content: Vec<u8>| !content.starts_with(b"#!") && !content.contains(&0);
+    let is_small = program.metadata().is_ok_and(|file| file.mode() & 0o111 != 0 && file.len() <= 1 << 16);
+    is_small && files::read_small(program, 1 << 16).is_ok_and(is_text)
+}
+
+fn check_enforceable(request: &Request<'_>, policy: &FilePolicy) -> anyhow::Result<()> {
+    for (folder, variable) in [(&request.places.state, "XDG_STATE_HOME"), (&request.places.config, "XDG_CONFIG_HOME")] {
+        ensure!(
+            !policy.is_writable(folder),
+            "the session could change {}, where supervise keeps its own files; start in a project's folder and \
+             grant no parent of it, or point {variable} elsewhere",
+            text::path(folder)
+        );
+    }
+    ensure!(
+        request.reads == Reads::Brokered
+            || !policy.rules.iter().any(|(rule, condition)| rule.locked && condition.on_read),
+        "the machine's policy locks a rule about reading, which `--reads kernel` would not enforce"
+    );
+    Ok(())
 }
 
 fn announce(request: &Request<'_>, profile: &Profile) {
@@ -190,7 +224,8 @@ fn announce(request: &Request<'_>, profile: &Profile) {
 fn environment(profile: &Profile, temp: &Path, proxy: &TcpListener) -> anyhow::Result<Vec<CString>> {
     let mut variables: BTreeMap<OsString, OsString> = profile.environment();
     let url = format!("http://{}", proxy.local_addr()?);
-    for (name, value) in [("HTTP_PROXY", url.as_str()), ("HTTPS_PROXY", &url), ("NO_PROXY", "localhost,127.0.0.1,::1")]
+    for (name, value) in
+        [("HTTP_PROXY", url.as_str()), ("HTTPS_PROXY", &url), ("NO_PROXY", "localhost,127.0.0.1,0.0.0.0,::1")]
     {
         variables.insert(name.into(), value.into());
         variables.insert(name.to_lowercase().into(), value.into());

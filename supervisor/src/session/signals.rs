@@ -1,11 +1,15 @@
 //! Makes the supervisor transparent to signals and job control.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::{SigSet, SigmaskHow, Signal, raise};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Pid, getpgid, getpgrp, tcgetpgrp, tcsetpgrp};
+use parking_lot::Mutex;
 
 use super::Session;
 use crate::sys;
@@ -14,6 +18,38 @@ const FORWARDED: [Signal; 9] = {
     use Signal::*;
     [SIGTERM, SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGCONT, SIGTSTP, SIGWINCH]
 };
+
+/// How long a signal that was sent to our whole group takes to show up at the command too.
+const ECHO: Duration = Duration::from_millis(25);
+
+#[derive(Default)]
+pub struct Seen {
+    /// The last signals that the command received: which, from whom, and when.
+    received: Mutex<VecDeque<(i32, Pid, Instant)>>,
+    interrupted: AtomicBool,
+}
+
+impl Seen {
+    pub fn note(&self, signal: i32, sender: Pid) {
+        let mut received = self.received.lock();
+        received.truncate(15);
+        received.push_front((signal, sender, Instant::now()));
+    }
+
+    /// Whoever else stops the command with `SIGSTOP` will also continue it, and would not think of us.
+    pub fn is_stopped_by_another(&self, root: Pid) -> bool {
+        let last =
+            self.received.lock().iter().find(|(signal, ..)| *signal == libc::SIGSTOP).map(|(_, sender, _)| *sender);
+        last.is_some_and(|sender| sender != root && sender != Pid::this())
+    }
+}
+
+/// A shell ends a loop on Ctrl-C only if its child dies of the signal. The status is 130 either way.
+pub fn end_as_interrupted(session: &Session, status: u8) {
+    if i32::from(status) == 128 + libc::SIGINT && session.signals.interrupted.load(Ordering::SeqCst) {
+        let _ = raise(Signal::SIGINT).and_then(|()| SigSet::from(Signal::SIGINT).thread_unblock());
+    }
+}
 
 /// Blocks what must not end or stop the supervisor, and returns the mask that the command should get.
 pub fn block() -> nix::Result<SigSet> {
@@ -36,8 +72,21 @@ pub fn forward(session: &Arc<Session>, root: Pid) -> nix::Result<()> {
         // The terminal signals the whole group, so the command has its own copy. A hang-up goes to the leader alone.
         let has_copy =
             received.ssi_code == libc::SI_KERNEL && !(leads_terminal && matches!(signal, libc::SIGHUP | libc::SIGCONT));
+        if has_copy {
+            session.signals.interrupted.fetch_or(signal == libc::SIGINT, Ordering::SeqCst);
+            continue;
+        }
+        // Many programs take a second signal for "stop at once".
+        let (sender, since) = (Pid::from_raw(received.ssi_pid as i32), Instant::now() - ECHO);
+        std::thread::sleep(ECHO);
+        let is_echo = session
+            .signals
+            .received
+            .lock()
+            .iter()
+            .any(|&(seen, from, at)| (seen, from) == (signal, sender) && at >= since);
         let tasks = session.tasks.lock();
-        if !has_copy && tasks.caller(root).is_some() {
+        if !is_echo && tasks.caller(root).is_some() {
             let _ = sys::process::signal(root, signal);
         }
     }
@@ -45,6 +94,9 @@ pub fn forward(session: &Arc<Session>, root: Pid) -> nix::Result<()> {
 
 /// Stops the supervisor as its command has stopped, so that the shell shows its prompt.
 pub fn stop_with(session: &Session, root: Pid, signal: i32) {
+    if signal == libc::SIGSTOP && session.signals.is_stopped_by_another(root) {
+        return;
+    }
     // With no terminal there is no shell to wake us, and whoever stopped the command will continue only it.
     let (Ok(terminal), Ok(signal)) = (File::open("/dev/tty"), Signal::try_from(signal)) else { return };
     let is_member = |group: &Pid| *group != getpgrp() && session.tasks.lock().is_member(*group);

@@ -73,7 +73,7 @@ fn refused(refusals: &[(Entry, usize)], workspace: &Path) -> Option<Vec<String>>
         lines.push(format!("  rule {}: {}", first.rule, text::shorten(&refusal.reason, 300)));
         let same: Vec<&(Entry, usize)> = refusals.iter().filter(|(entry, _)| entry.rule == first.rule).collect();
         for (entry, count) in same.iter().take(SHOWN_TARGETS) {
-            let target = entry.target.strip_prefix(&inside).unwrap_or(&entry.target);
+            let target = entry.shown().strip_prefix(&inside).unwrap_or(entry.shown());
             let times = if *count > 1 { format!(" ({count} times)") } else { String::new() };
             lines.push(format!("    {} {}{times}", entry.action, text::shorten(target, 160)));
         }

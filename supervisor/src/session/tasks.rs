@@ -9,6 +9,7 @@ use bstr::ByteSlice;
 use nix::unistd::Pid;
 use rustc_hash::FxHashMap;
 
+use crate::policy::script::Watch;
 use crate::sys::fs::FileId;
 use crate::sys::process;
 
@@ -19,6 +20,8 @@ pub struct Image {
     pub names: Vec<Vec<u8>>,
     /// The names of the programs that led to it, each once.
     pub ancestors: Vec<Vec<u8>>,
+    /// What the shell text of those programs, and its own, may yet start.
+    pub watches: Vec<Arc<Watch>>,
 }
 
 #[derive(Clone, Debug)]
@@ -73,6 +76,13 @@ impl Status {
         self.field(name)?.parse().ok().map(Pid::from_raw)
     }
 
+    /// The signals that would have no effect, as a bit set.
+    pub fn ignored(&self) -> u64 {
+        let by_default: u64 =
+            [libc::SIGCHLD, libc::SIGURG, libc::SIGWINCH].iter().map(|signal| 1 << (signal - 1)).sum();
+        self.number("SigIgn", 16).unwrap_or(0) | by_default & !self.number("SigCgt", 16).unwrap_or(u64::MAX)
+    }
+
     pub fn number(&self, name: &str, radix: u32) -> Option<u64> {
         u64::from_str_radix(self.field(name)?, radix).ok()
     }
@@ -93,15 +103,13 @@ impl Tasks {
     /// Call it on the tracer's thread.
     pub fn begin(&mut self, root: Pid, image: Image) {
         self.tracer = nix::unistd::gettid();
-        self.add(root, Arc::new(image));
+        self.add(root, Some(Arc::new(image)));
     }
 
-    /// Takes in a tracee at its first stop, which comes before it runs.
+    /// Takes in a tracee at its first stop, which comes before it runs. One whose program is not known never runs.
     pub fn notice(&mut self, tid: Pid) {
-        if !self.threads.contains_key(&tid) {
-            self.add(tid, Arc::default());
-        }
-        if self.doomed {
+        self.add(tid, None);
+        if self.doomed || self.caller(tid).is_none() {
             let _ = process::signal(tid, libc::SIGKILL);
         }
     }
@@ -111,13 +119,15 @@ impl Tasks {
         self.processes.keys().for_each(|&pid| _ = process::signal(pid, signal));
     }
 
-    fn add(&mut self, tid: Pid, unknown: Arc<Image>) {
-        let Some(status) = Status::of(tid) else { return };
+    /// With no `image`, a process has that of its parent.
+    pub fn add(&mut self, tid: Pid, image: Option<Arc<Image>>) {
+        let status = (!self.threads.contains_key(&tid)).then(|| Status::of(tid)).flatten();
+        // It may have come and gone already, and its id may be another's.
+        let Some(status) = status.filter(|status| status.pid("TracerPid") == Some(self.tracer)) else { return };
         let Some(pid) = status.pid("Tgid") else { return };
         self.threads.insert(tid, Thread { pid, expected: None, cancelled: false });
-        if pid == tid {
-            let parent = status.pid("PPid").and_then(|parent| self.processes.get(&parent));
-            let image = parent.map_or(unknown, |parent| parent.image.clone());
+        let inherited = || Some(self.processes.get(&status.pid("PPid")?)?.image.clone());
+        if let Some(image) = image.or_else(inherited).filter(|_| pid == tid) {
             let umask = status.number("Umask", 8).unwrap_or(0o077) as u32;
             self.processes.insert(pid, Caller { pid, image, umask });
         }

@@ -11,7 +11,7 @@ use nix::fcntl::AT_FDCWD;
 use nix::sys::ptrace;
 use nix::unistd::Pid;
 
-use super::tasks::Expected;
+use super::tasks::{Expected, Status};
 use super::{Session, signals};
 use crate::policy::Rule;
 use crate::policy::rule::Permit;
@@ -32,6 +32,10 @@ const ENDING: [(Duration, i32); 3] = [
 pub fn follow(session: &Arc<Session>, root: Pid) -> anyhow::Result<u8> {
     let (mut ending, mut stopped_by) = (None, None);
     loop {
+        // Children that we inherited, such as that of `> >(tee log)`, are not waited for.
+        if let Some(status) = ending.filter(|_| !trace::has_tracees()) {
+            return Ok(status);
+        }
         // Before we stop too, the other members must be let into their own stops.
         let (tid, event) = match trace::wait(stopped_by.is_none()) {
             Ok(Some(found)) => found,
@@ -63,10 +67,20 @@ pub fn follow(session: &Arc<Session>, root: Pid) -> anyhow::Result<u8> {
                 stopped_by = if tid == root && ending.is_none() { Some(signal) } else { stopped_by };
                 trace::listen(tid)
             }
-            Event::Forked => trace::resume(tid, 0),
+            // Now, while the parent cannot end and leave the child with no known program.
+            Event::Forked => ptrace::getevent(tid).and_then(|child| {
+                session.tasks.lock().add(Pid::from_raw(child as i32), None);
+                trace::resume(tid, 0)
+            }),
             Event::Signal(signal) => {
+                let is_root = session.tasks.lock().caller(tid).is_some_and(|caller| caller.pid == root);
+                if let Some(Ok(sender)) = is_root.then(|| trace::sender(tid)) {
+                    session.signals.note(signal, sender);
+                }
                 if !session.tasks.lock().set_cancelled(tid, false) {
-                    let _ = trace::restart_interrupted(tid, |number, args| session.filter.traps(number, args));
+                    let is_ignored = || Status::of(tid).is_some_and(|status| status.ignored() >> (signal - 1) & 1 == 1);
+                    let _ =
+                        trace::restart_interrupted(tid, |number, args| session.filter.traps(number, args), is_ignored);
                 }
                 trace::resume(tid, signal)
             }

@@ -132,11 +132,11 @@ fn read_lines<T: DeserializeOwned>(path: &Path) -> anyhow::Result<Option<BTreeMa
 }
 
 /// All of it or none: a part would pass for the whole.
-pub fn write_left(folder: &Path, left: Vec<(PathBuf, Print)>) -> io::Result<()> {
+pub fn write_left(folder: &Path, left: Vec<(&Path, Print)>) -> io::Result<()> {
     let draft = folder.join("left.part");
     let mut writer = BufWriter::new(state::private_file(&draft)?);
     for (path, print) in left {
-        writer.write_all(&line(path, print)?)?;
+        writer.write_all(&line(path.to_owned(), print)?)?;
     }
     writer.flush()?;
     std::fs::rename(draft, folder.join(LEFT))

@@ -1,5 +1,6 @@
 //! The old state of what a session changes, and the way back to it.
 
+mod finish;
 mod journal;
 mod rebuildable;
 mod recorder;
@@ -9,11 +10,10 @@ pub mod undo;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+pub use finish::finish;
 pub use journal::Image;
-use journal::Journal;
 pub use rebuildable::{Coverage, Rebuildable};
 pub use recorder::{INLINE_SIZE, Recorder};
-use tree::{Print, Tree};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -46,22 +46,6 @@ pub fn may_have_changes(folder: &Path) -> bool {
     folder.join(journal::SAVED).metadata().is_ok_and(|saved| saved.len() > 0)
 }
 
-/// Notes how the session left each path, so that undo can tell a later change. Returns the changes, sorted.
-pub fn finish(folder: &Path) -> anyhow::Result<Vec<Change>> {
-    let journal = Journal::read(folder)?;
-    let (mut tree, mut changes, mut left) = (Tree::default(), Vec::new(), Vec::new());
-    for (path, image) in &journal.saved {
-        let print = tree.print(path)?;
-        if !tree.is_as_saved(path, &print, image, &journal)? {
-            let kind = match (image, &print) {
-                (Image::Absent { .. }, _) => Kind::Created,
-                (_, Print::Absent) => Kind::Deleted,
-                _ => Kind::Modified,
-            };
-            changes.push(Change { path: path.clone(), kind });
-        }
-        left.push((path.clone(), print));
-    }
-    if changes.is_empty() { journal.discard() } else { journal::write_left(folder, left) }?;
-    Ok(changes)
+pub fn is_git_index(path: &Path) -> bool {
+    crate::paths::name(path) == b"index" && git_folder_of(path).is_some()
 }

@@ -1,7 +1,7 @@
 //! Folders that a tool can make again, which undo skips.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashSet;
 
@@ -12,18 +12,21 @@ pub enum Coverage {
     Saved,
     /// The rebuildable folder itself.
     Root,
-    Skipped,
+    /// Below the rebuildable folder whose path has this length.
+    Skipped(usize),
 }
 
 pub struct Rebuildable {
     /// A folder's name, and the files of which one must lie beside it.
     markers: BTreeMap<String, Vec<String>>,
     confirmed: FxHashSet<Vec<u8>>,
+    /// Those that were there before the session, so that one which is made anew is not the session's to remove.
+    pub old: FxHashSet<PathBuf>,
 }
 
 impl Rebuildable {
     pub fn new(markers: BTreeMap<String, Vec<String>>) -> Self {
-        Self { markers, confirmed: FxHashSet::default() }
+        Self { markers, confirmed: FxHashSet::default(), old: FxHashSet::default() }
     }
 
     /// The names that need no marker.
@@ -49,7 +52,7 @@ impl Rebuildable {
             return match super::git_folder_of(folder) {
                 Some(_) => Coverage::Saved,
                 None if folder == path => Coverage::Root,
-                None => Coverage::Skipped,
+                None => Coverage::Skipped(paths::bytes(folder).len()),
             };
         }
         Coverage::Saved
@@ -67,7 +70,7 @@ mod tests {
         let mut of = |path: &str, granted: &str| {
             rebuildable.coverage(Path::new(path), granted.len(), |marker, _| marker == Path::new("/w/Cargo.toml"))
         };
-        assert_eq!(of("/w/a/node_modules/x", "/w"), Coverage::Skipped);
+        assert_eq!(of("/w/a/node_modules/x", "/w"), Coverage::Skipped(17));
         assert_eq!(of("/w/target", "/w"), Coverage::Root);
         assert_eq!(of("/w/src/target/x", "/w"), Coverage::Saved);
         assert_eq!(of("/node_modules/w/x", "/node_modules/w"), Coverage::Saved);

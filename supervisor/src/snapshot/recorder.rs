@@ -2,31 +2,46 @@
 
 use std::fs::{File, Permissions};
 use std::io::{self, Read};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::Context;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::journal::{self, Image};
-use crate::sys::fs::Stat;
+use crate::sys::fs::{FileId, Stat};
 use crate::{files, paths, state};
 
 /// Files up to this size go into one pack, at once. A larger one gets a file of its own.
 pub const INLINE_SIZE: u64 = 1 << 20;
 
+const MAX_INDEXES: usize = 256;
+
 pub struct Recorder {
     folder: PathBuf,
     journal: (File, u64),
     pack: (File, u64),
-    saved: FxHashSet<Vec<u8>>,
+    /// Each path that is saved, and whether nothing was there.
+    saved: FxHashMap<Vec<u8>, bool>,
+    /// The files that the session changed, moved or made at saved paths.
+    touched: FxHashSet<FileId>,
+    indexes: FxHashMap<PathBuf, Arc<OwnedFd>>,
 }
 
 impl Recorder {
     pub fn create(folder: &Path) -> anyhow::Result<Self> {
         let create = |name: &str| state::private_file(&folder.join(name)).context("cannot start the snapshots");
         let (journal, pack) = ((create(journal::SAVED)?, 0), (create(journal::PACK)?, 0));
-        Ok(Self { folder: folder.to_owned(), journal, pack, saved: FxHashSet::default() })
+        Ok(Self {
+            folder: folder.to_owned(),
+            journal,
+            pack,
+            saved: FxHashMap::default(),
+            touched: FxHashSet::default(),
+            indexes: FxHashMap::default(),
+        })
     }
 
     pub fn folder(&self) -> &Path {
@@ -34,17 +49,47 @@ impl Recorder {
     }
 
     pub fn has(&self, path: &Path) -> bool {
-        self.saved.contains(paths::bytes(path))
+        self.saved.contains_key(paths::bytes(path))
     }
 
-    /// Treats `path` as saved, with no record.
-    pub fn skip(&mut self, path: &Path) {
-        self.saved.insert(paths::bytes(path).to_vec());
+    pub fn was_absent(&self, path: &Path) -> bool {
+        self.saved.get(paths::bytes(path)) == Some(&true)
+    }
+
+    pub fn touch(&mut self, file: FileId) {
+        self.touched.insert(file);
+    }
+
+    pub fn has_touched(&self, file: FileId) -> bool {
+        self.touched.contains(&file)
+    }
+
+    /// Keeps hold of the git index that the session has just put at `path`.
+    pub fn hold_index(&mut self, path: &Path, handle: Arc<OwnedFd>) {
+        if self.has(path)
+            && !self.was_absent(path)
+            && (self.indexes.len() < MAX_INDEXES || self.indexes.contains_key(path))
+        {
+            self.indexes.insert(path.to_owned(), handle);
+        }
+    }
+
+    pub(super) fn own_index(&self, path: &Path) -> Option<&OwnedFd> {
+        self.indexes.get(path).map(Arc::as_ref)
+    }
+
+    /// Keeps content that was refused after its writer had gone, and returns where.
+    pub fn keep_refused(&self, content: &[u8]) -> io::Result<PathBuf> {
+        let path = self.folder.join(format!("refused-{:016x}", xxhash_rust::xxh3::xxh3_64(content)));
+        if !path.exists() {
+            io::Write::write_all(&mut state::private_file(&path)?, content)?;
+        }
+        Ok(path)
     }
 
     pub fn record(&mut self, path: &Path, image: &Image) -> io::Result<()> {
         files::append_whole(&self.journal.0, &mut self.journal.1, &journal::line(path.to_owned(), image)?)?;
-        self.skip(path);
+        self.saved.insert(paths::bytes(path).to_vec(), matches!(image, Image::Absent { .. }));
         Ok(())
     }
 

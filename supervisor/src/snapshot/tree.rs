@@ -10,7 +10,7 @@ use anyhow::Context;
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, OFlag, readlinkat};
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::Xxh3Default;
+use xxhash_rust::xxh3::{Xxh3Default, xxh3_128};
 
 use super::journal::{Image, Journal};
 use crate::sys::fs::{Stat, open_exact, open_own, set_mode, stat};
@@ -39,6 +39,10 @@ pub enum Print {
         mode: u32,
     },
     Other,
+    /// The session left it as it was.
+    Untouched,
+    /// A program outside put its own file there while the session ran.
+    Foreign,
 }
 
 /// Folders that had to be opened up get their modes back when this is dropped.
@@ -140,20 +144,22 @@ fn digest(path: &Path, handle: impl AsFd, stat: &Stat) -> io::Result<String> {
     if stat.size > HASHED_SIZE {
         return Ok(by_time());
     }
-    let mut hasher = Xxh3Default::new();
-    // `git status` rewrites the index without changing what is staged.
-    let is_index = paths::name(path) == b"index" && super::git_folder_of(path).is_some();
-    if let Some(index) = is_index.then(|| git2::Index::open(path).ok()).flatten() {
-        for entry in index.iter() {
-            hasher.update(&[entry.id.as_bytes(), &entry.mode.to_le_bytes(), &entry.path, b"\0"].concat());
-        }
-    } else {
-        let Ok(file) = open_own(handle, stat) else { return Ok(by_time()) };
-        let mut content = Vec::with_capacity(stat.size as usize);
-        file.take(stat.size).read_to_end(&mut content)?;
-        hasher.update(&content);
+    if let Some(digest) = super::is_git_index(path).then(|| staged(path)).flatten() {
+        return Ok(digest);
     }
-    Ok(format!("{:032x}", hasher.digest128()))
+    let Ok(file) = open_own(handle, stat) else { return Ok(by_time()) };
+    let mut content = Vec::with_capacity(stat.size as usize);
+    file.take(stat.size).read_to_end(&mut content)?;
+    Ok(format!("{:032x}", xxh3_128(&content)))
+}
+
+/// A digest of what an index has staged. `git status` rewrites the file without changing that.
+pub fn staged(index: &Path) -> Option<String> {
+    let mut hasher = Xxh3Default::new();
+    for entry in git2::Index::open(index).ok()?.iter() {
+        hasher.update(&[entry.id.as_bytes(), &entry.mode.to_le_bytes(), &entry.path, b"\0"].concat());
+    }
+    Some(format!("{:032x}", hasher.digest128()))
 }
 
 fn same_content(mut file: File, mut saved: impl Read, mut size: u64) -> io::Result<bool> {

@@ -13,7 +13,7 @@ use nix::sys::stat::{Mode, mkdirat};
 use nix::unistd::{UnlinkatFlags, mkfifoat, symlinkat, unlinkat};
 
 use super::journal::{Image, Journal};
-use super::tree::Tree;
+use super::tree::{Print, Tree};
 use super::{Recorder, git_folder_of};
 use crate::sys::fs::{open_exact, open_own, set_mode};
 use crate::{files, paths, text};
@@ -34,6 +34,9 @@ impl Plan {
         let left = journal.left()?;
         let (mut tree, mut steps, mut kept) = (Tree::default(), Vec::new(), BTreeSet::new());
         for (path, image) in &journal.saved {
+            if left.as_ref().is_some_and(|left| left.get(path) == Some(&Print::Untouched)) {
+                continue;
+            }
             let print = tree.print(path)?;
             if *image == Image::Other
                 || is_new_git_object(path, &journal.saved)
@@ -69,6 +72,7 @@ impl Plan {
             if !failed.contains_key(path) {
                 failed.extend(self.restore(&mut tree, path, image).err().map(|error| (path, error)));
             }
+            tree.find(path)?.iter().for_each(|(_, stat)| recorder.touch(stat.id));
         }
         Ok(failed)
     }

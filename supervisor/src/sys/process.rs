@@ -12,13 +12,18 @@ use nix::unistd::Pid;
 pub const INTERRUPT: Signal = Signal::SIGURG;
 
 pub fn pidfd(pid: Pid) -> nix::Result<OwnedFd> {
-    // SAFETY: `pidfd_open` takes only integers, and returns a new descriptor or -1.
-    unsafe { super::adopt(libc::syscall(libc::SYS_pidfd_open, pid.as_raw(), 0)) }
+    pidfd_with(pid, 0)
 }
 
-/// A copy of another process's descriptor.
-pub fn borrow_descriptor(pid: Pid, fd: i32) -> nix::Result<OwnedFd> {
-    let process = pidfd(pid)?;
+fn pidfd_with(pid: Pid, flags: i32) -> nix::Result<OwnedFd> {
+    // SAFETY: `pidfd_open` takes only integers, and returns a new descriptor or -1.
+    unsafe { super::adopt(libc::syscall(libc::SYS_pidfd_open, pid.as_raw(), flags)) }
+}
+
+/// A copy of another process's descriptor. From Linux 6.9 it is asked of the thread, which may outlive the first one.
+pub fn borrow_descriptor(pid: Pid, tid: Pid, fd: i32) -> nix::Result<OwnedFd> {
+    const PIDFD_THREAD: i32 = libc::O_EXCL;
+    let process = pidfd_with(tid, PIDFD_THREAD).or_else(|_| pidfd(pid))?;
     // SAFETY: `pidfd_getfd` takes only integers, and returns a new descriptor or -1.
     unsafe { super::adopt(libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), fd, 0)) }
 }

@@ -28,10 +28,18 @@ pub fn listen(socket: impl AsFd, backlog: i32) -> nix::Result<()> {
 
 /// The address family that the socket was made with.
 pub fn domain(socket: impl AsFd) -> nix::Result<i32> {
-    let (fd, mut domain) = (socket.as_fd().as_raw_fd(), 0_i32);
+    option(socket, libc::SO_DOMAIN)
+}
+
+/// `SOCK_STREAM` or one of its kin.
+pub fn kind(socket: impl AsFd) -> nix::Result<i32> {
+    option(socket, libc::SO_TYPE)
+}
+
+fn option(socket: impl AsFd, name: i32) -> nix::Result<i32> {
+    let (fd, mut value) = (socket.as_fd().as_raw_fd(), 0_i32);
     let mut length = size_of::<i32>() as libc::socklen_t;
-    // SAFETY: SO_DOMAIN writes one integer, and `length` says so.
-    let result =
-        unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_DOMAIN, (&raw mut domain).cast(), &mut length) };
-    Errno::result(result).map(|_| domain)
+    // SAFETY: the kernel writes at most `length` bytes, which is the size of `value`.
+    let result = unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, name, (&raw mut value).cast(), &mut length) };
+    Errno::result(result).map(|_| value)
 }

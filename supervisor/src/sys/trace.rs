@@ -1,6 +1,7 @@
 //! `waitpid` and `ptrace` with plain signal numbers, because nix rejects real-time signals.
 
 use nix::errno::Errno;
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
 
 #[derive(Clone, Copy, Debug)]
@@ -43,6 +44,23 @@ pub fn wait(block: bool) -> nix::Result<Option<(Pid, Event)>> {
     Ok(Some((Pid::from_raw(pid), event)))
 }
 
+/// Whether the calling thread still traces anything.
+pub fn has_tracees() -> bool {
+    let flags = WaitPidFlag::WEXITED
+        | WaitPidFlag::WNOHANG
+        | WaitPidFlag::WNOWAIT
+        | WaitPidFlag::__WALL
+        | WaitPidFlag::__WNOTHREAD;
+    waitid(Id::All, flags) != Err(Errno::ECHILD)
+}
+
+/// At a signal stop: who sent the signal. 0 is the kernel.
+pub fn sender(tid: Pid) -> nix::Result<Pid> {
+    let info = nix::sys::ptrace::getsiginfo(tid)?;
+    // SAFETY: the structure is initialised whole, and for these codes the field is a process id.
+    Ok(Pid::from_raw(if info.si_code <= libc::SI_USER { unsafe { info.si_pid() } } else { 0 }))
+}
+
 /// Lets a stopped tracee run, and delivers `signal` unless it is 0.
 pub fn resume(tid: Pid, signal: i32) -> nix::Result<()> {
     // SAFETY: PTRACE_CONT takes the signal by value and touches no memory.
@@ -57,9 +75,16 @@ pub fn listen(tid: Pid) -> nix::Result<()> {
 
 /// At a signal stop: if the signal cut short a call for which `was_trapped` holds, runs that call
 /// again after the handler. Natively, such a call does not sleep and never fails with `EINTR`.
+///
+/// A tracee is also woken by signals that it ignores. Such a wait is resumed, unless that would restart its timer.
 #[cfg(target_arch = "x86_64")]
-pub fn restart_interrupted(tid: Pid, was_trapped: impl FnOnce(i32, &[u64; 6]) -> bool) -> nix::Result<()> {
+pub fn restart_interrupted(
+    tid: Pid,
+    was_trapped: impl FnOnce(i32, &[u64; 6]) -> bool,
+    is_ignored: impl FnOnce() -> bool,
+) -> nix::Result<()> {
     const ERESTARTNOINTR: i64 = 513;
+    const ERESTARTNOHAND: i64 = 514;
     let mut regs = nix::sys::ptrace::getregs(tid)?;
     let args = [regs.rdi, regs.rsi, regs.rdx, regs.r10, regs.r8, regs.r9];
     if regs.orig_rax as i64 >= 0
@@ -69,11 +94,31 @@ pub fn restart_interrupted(tid: Pid, was_trapped: impl FnOnce(i32, &[u64; 6]) ->
         regs.rax = -ERESTARTNOINTR as u64;
         nix::sys::ptrace::setregs(tid, regs)?;
     }
+    let may_resume = match regs.orig_rax as i64 {
+        libc::SYS_epoll_wait | libc::SYS_epoll_pwait => (args[3] as i32) < 0,
+        libc::SYS_rt_sigtimedwait => args[2] == 0,
+        // A socket's timeout is a bound on failure, and no clock.
+        libc::SYS_read
+        | libc::SYS_recvfrom
+        | libc::SYS_recvmsg
+        | libc::SYS_accept
+        | libc::SYS_accept4
+        | libc::SYS_semop => true,
+        _ => false,
+    };
+    if may_resume && regs.rax as i64 == -i64::from(libc::EINTR) && is_ignored() {
+        regs.rax = -ERESTARTNOHAND as u64;
+        nix::sys::ptrace::setregs(tid, regs)?;
+    }
     Ok(())
 }
 
 /// arm64 settles the restart before the tracer sees the stop, so there is nothing to rewrite.
 #[cfg(not(target_arch = "x86_64"))]
-pub fn restart_interrupted(_: Pid, _: impl FnOnce(i32, &[u64; 6]) -> bool) -> nix::Result<()> {
+pub fn restart_interrupted(
+    _: Pid,
+    _: impl FnOnce(i32, &[u64; 6]) -> bool,
+    _: impl FnOnce() -> bool,
+) -> nix::Result<()> {
     Ok(())
 }

@@ -1,0 +1,230 @@
+//! Judges a command that is about to start: by itself, by its shell text, and by the pipes around it.
+
+use std::cell::OnceCell;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bstr::ByteSlice;
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, SpliceFFlags, tee};
+
+use super::call::Call;
+use super::resolve::Node;
+use super::{Broker, Outcome};
+use crate::policy::commands::{self, Command, CommandFacts};
+use crate::policy::deletion::Holding;
+use crate::policy::files::Access;
+use crate::policy::interpreters::{self, Code};
+use crate::policy::pipes::Ends;
+use crate::policy::script::Watch;
+use crate::policy::shape::Shape;
+use crate::policy::{self, Action, Verdict, programs, shell};
+use crate::session::tasks::Image;
+use crate::sys::fs;
+use crate::{paths, survey, text};
+
+/// Longer text is parsed only if it names a program whose pipes matter. A `configure` script has megabytes.
+const ALWAYS_PARSED: usize = 4096;
+const MAX_WATCHES: usize = 256;
+
+/// A program that an exec runs: the file itself, an interpreter, or what the loader is told to load.
+pub struct Stage {
+    pub names: Vec<Vec<u8>>,
+    pub arguments: Vec<Vec<u8>>,
+}
+
+struct Surroundings<'a> {
+    broker: &'a Broker,
+    call: &'a Call<'a>,
+    ancestors: &'a [Vec<u8>],
+    /// Set once a verdict has depended on the working folder.
+    folder: OnceCell<PathBuf>,
+}
+
+impl Surroundings<'_> {
+    fn content(&self, node: &Node) -> Option<Vec<u8>> {
+        let readable =
+            || self.broker.verdict(self.call.session, &self.call.caller, &node.path, Some(node), Access::Read).allows();
+        let is_open =
+            node.stat.is_file() && !paths::within(&node.path, Path::new("/proc")) && (node.unlinked || readable());
+        is_open.then(|| self.broker.content(node, shell::MAX_SIZE as u64).ok())?
+    }
+}
+
+impl CommandFacts for Surroundings<'_> {
+    fn resolve(&self, argument: &[u8]) -> PathBuf {
+        let procfs = &self.broker.procfs;
+        let folder = self.folder.get_or_init(|| procfs.working_folder(self.call).unwrap_or_default());
+        let found = procfs.lookup(self.call, libc::AT_FDCWD, argument, false).map(|node| node.path);
+        let free = |_| procfs.place(self.call, libc::AT_FDCWD, argument, Errno::EINVAL).map(|place| place.path);
+        found.or_else(free).unwrap_or_else(|_| paths::join(folder, argument))
+    }
+
+    fn holding(&self, path: &Path, _: &[u8]) -> Holding {
+        let broker = self.broker;
+        survey::holding(path, &self.call.session.policy, broker.repository.as_ref(), &|stat| broker.origins.made(stat))
+    }
+
+    fn read(&self, argument: &[u8]) -> Option<Vec<u8>> {
+        self.content(&self.broker.procfs.lookup(self.call, libc::AT_FDCWD, argument, true).ok()?)
+    }
+
+    /// A shell fills the pipe of a here-document before the exec. `tee` looks at it without taking it.
+    fn input(&self) -> Option<Vec<u8>> {
+        let node = self.broker.procfs.descriptor(self.call, libc::STDIN_FILENO).ok()?;
+        if node.stat.kind() != libc::S_IFIFO || node.path.is_absolute() {
+            return self.content(&node);
+        }
+        let ((mut copy, into), mut waiting) = (std::io::pipe().ok()?, Vec::new());
+        let pipe = fs::reopen(&node.handle, OFlag::O_RDONLY | OFlag::O_NONBLOCK).ok()?;
+        tee(pipe, into, shell::MAX_SIZE, SpliceFFlags::SPLICE_F_NONBLOCK).ok()?;
+        copy.read_to_end(&mut waiting).ok().map(|_| waiting)
+    }
+
+    fn ancestors(&self) -> &[Vec<u8>] {
+        self.ancestors
+    }
+}
+
+impl shell::Surroundings for Surroundings<'_> {
+    fn home(&self) -> &Path {
+        &self.call.session.policy.files.home
+    }
+
+    fn script(&self, folder: &Path, name: &[u8]) -> Option<Vec<u8>> {
+        self.read(paths::bytes(&folder.join(paths::path(name))))
+    }
+
+    /// Git starts what an alias stands for as a new process.
+    fn git_alias(&self, _: &[u8]) -> Option<Vec<u8>> {
+        None
+    }
+
+    fn wants(&self, text: &[u8], by_exec: bool) -> bool {
+        let piped =
+            self.broker.piped_programs.get_or_init(|| self.call.session.policy.commands.programs_of(Shape::sees_pipes));
+        let is_named = |name: &String| text.contains_str(name.split(['*', '?']).next().unwrap_or(name));
+        !by_exec && (text.len() <= ALWAYS_PARSED || piped.iter().any(is_named))
+    }
+}
+
+impl Stage {
+    fn command<'a>(&'a self, watch: Option<&'a Watch>, facts: &'a dyn CommandFacts) -> Command<'a> {
+        let (input, output_is_run) = watch.map_or((None, false), |watch| (watch.input.as_deref(), watch.output_is_run));
+        Command { names: &self.names, arguments: &self.arguments, input, output_is_run, facts }
+    }
+
+    /// Where it takes its code from, whether it is a shell, and its arguments after the program.
+    fn code(&self) -> Option<(Code, bool, Vec<Vec<u8>>)> {
+        programs::readings(&self.names, &self.arguments).into_iter().rev().find_map(|reading| {
+            let code = interpreters::code_of(&reading.program, &reading.arguments)?;
+            Some((code, interpreters::is_shell(&reading.program), reading.arguments))
+        })
+    }
+}
+
+fn enforce(call: &Call<'_>, command: &Command<'_>, verdict: &Verdict<'_>) -> Outcome<()> {
+    call.confirm()?;
+    Ok(call.session.enforce(&call.caller, call.name, &Action::Exec(command), verdict)?)
+}
+
+impl Broker {
+    /// Records the verdict. Returns the program's image, and its working folder if the verdict depended on that.
+    pub(super) fn judge_command(
+        &self,
+        call: &Call<'_>,
+        file: PathBuf,
+        stages: Vec<Stage>,
+    ) -> Outcome<(Image, Option<PathBuf>)> {
+        let (policy, parent) = (&call.session.policy, &call.caller.image);
+        let mut ancestors = parent.ancestors.clone();
+        ancestors.extend(parent.names.iter().filter(|name| !parent.ancestors.contains(name)).cloned());
+        let facts = Surroundings { broker: self, call, ancestors: &ancestors, folder: OnceCell::new() };
+        let stages: Vec<Arc<Stage>> = stages.into_iter().map(Arc::new).collect();
+        let ends = [libc::STDIN_FILENO, libc::STDOUT_FILENO].map(|fd| self.pipe_at(call, fd));
+        // Output that is run goes into a pipe, also that of `$(...)`.
+        let watched = |stage: &Stage| {
+            let mut possible = parent.watches.iter().filter(|watch| !watch.output_is_run || ends[1].is_some());
+            possible.find(|watch| watch.is_for(&stage.names, &stage.arguments))
+        };
+        let commands: Vec<Command<'_>> =
+            stages.iter().map(|stage| stage.command(watched(stage).map(Arc::as_ref), &facts)).collect();
+        let judged = commands.iter().map(|command| (command, policy::decide(policy, &Action::Exec(command))));
+        let (command, mut verdict) =
+            judged.rev().max_by_key(|(_, verdict)| verdict.decision()).ok_or(Errno::ENOEXEC)?;
+
+        let (code, mut watches) = (stages.last().and_then(|stage| stage.code()), parent.watches.clone());
+        if let Some((code, true, arguments)) = code.as_ref().filter(|_| verdict.allows()) {
+            verdict = judge_text(&facts, *code, arguments, &mut watches).unwrap_or(verdict);
+        }
+        if verdict.allows() {
+            self.judge_pipes(&facts, &stages, ends, matches!(code, Some((Code::Input, ..))))?;
+        }
+        enforce(call, command, &verdict)?;
+        let folder = facts.folder.get().cloned();
+        let names = stages.iter().flat_map(|stage| programs::known_as(&stage.names, &stage.arguments)).collect();
+        Ok((Image { file, names, ancestors, watches }, folder))
+    }
+
+    fn pipe_at(&self, call: &Call<'_>, fd: i32) -> Option<u64> {
+        let stat = fs::stat_following(&self.procfs.root, format!("{}/fd/{fd}", call.note.tid).as_str()).ok()?;
+        (stat.kind() == libc::S_IFIFO).then_some(stat.id.inode ^ stat.id.born as u64)
+    }
+
+    fn judge_pipes(
+        &self,
+        facts: &Surroundings<'_>,
+        stages: &[Arc<Stage>],
+        [input, output]: [Option<u64>; 2],
+        runs_input: bool,
+    ) -> Outcome<()> {
+        let (call, policy) = (facts.call, &facts.call.session.policy);
+        let if_run = |stage: &Stage| {
+            let command = Command { output_is_run: true, ..stage.command(None, facts) };
+            let mut rules = policy.commands.rules.iter().filter(|(_, shape)| shape.output_is_run);
+            let matters = rules.any(|(rule, shape)| commands::fits(policy, rule, shape, &command));
+            matters.then(|| policy::decide(policy, &Action::Exec(&command))).filter(|verdict| !verdict.allows())
+        };
+        let source = stages.iter().find(|stage| output.is_some() && if_run(stage).is_some()).cloned();
+        let Err(source) = self.pipes.borrow_mut().join(Ends { input, output, runs_input, source }) else {
+            return Ok(());
+        };
+        let rule = if_run(&source).ok_or(Errno::EACCES)?.rule;
+        let detail = format!("`{}` is piped to it", text::command_line(&source.arguments));
+        let verdict = if stages.iter().any(|stage| Arc::ptr_eq(stage, &source)) {
+            rule.into()
+        } else {
+            Verdict::about(rule, detail)
+        };
+        enforce(call, &stages[0].command(None, facts), &verdict)
+    }
+}
+
+/// The verdict against a shell's text, for what its commands' own execs would not show.
+fn judge_text<'a>(
+    facts: &Surroundings<'a>,
+    code: Code,
+    arguments: &[Vec<u8>],
+    watches: &mut Vec<Arc<Watch>>,
+) -> Option<Verdict<'a>> {
+    let script = match code {
+        Code::Inline(index) => arguments[index].clone(),
+        Code::File(index) => facts.read(&arguments[index])?,
+        Code::Input => facts.input()?,
+    };
+    if !shell::Surroundings::wants(facts, &script, false) {
+        return None;
+    }
+    for step in shell::analyse(&script, facts).steps {
+        let Some(verdict) = step.hidden_verdict(&facts.call.session.policy, facts) else { continue };
+        let watch = Watch::of(&step);
+        if !step.conditional || watches.len() >= MAX_WATCHES {
+            return Some(Verdict::about(verdict.rule, format!("`{}`", text::command_line(&step.arguments))));
+        }
+        if !watches.iter().any(|known| **known == watch) {
+            watches.push(Arc::new(watch));
+        }
+    }
+    None
+}

@@ -1,0 +1,78 @@
+//! Counts the deleted files that git could not restore, whichever program deletes them.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use super::call::Call;
+use super::resolve::Node;
+use super::{Broker, Outcome};
+use crate::policy::files::Access;
+use crate::snapshot::git_folder_of;
+
+/// A larger file is not hashed. It counts unless `HEAD` has its path.
+const MAX_HASHED: u64 = 1 << 20;
+
+pub struct Losses {
+    start: Instant,
+    times: VecDeque<Duration>,
+}
+
+impl Losses {
+    pub fn new() -> Self {
+        Self { start: Instant::now(), times: VecDeque::new() }
+    }
+
+    pub fn add(&mut self, limit: Option<usize>) {
+        self.times.push_back(self.start.elapsed());
+        if Some(self.times.len()) > limit {
+            self.times.pop_front();
+        }
+    }
+}
+
+pub fn is_git(call: &Call<'_>) -> bool {
+    call.caller.image.names.iter().any(|name| name == b"git")
+}
+
+impl Broker {
+    /// Whether deleting `node` is a loss. It fails if that is one too many.
+    pub(super) fn judge_loss(&self, call: &Call<'_>, node: &Node) -> Outcome<bool> {
+        if !self.is_loss(call, node) {
+            return Ok(false);
+        }
+        let verdict = call.session.policy.deletion.decide(&self.losses.times, self.losses.start.elapsed());
+        if !verdict.allows() {
+            Self::enforce(call, &node.path, Access::Write, &verdict)?;
+        }
+        Ok(true)
+    }
+
+    fn is_loss(&self, call: &Call<'_>, node: &Node) -> bool {
+        let (policy, path, image) = (&call.session.policy, &node.path, &call.caller.image);
+        if policy.deletion.limit.is_none()
+            || !node.stat.is_file()
+            || self.origins.made(&node.stat)
+            || policy.is_scratch(path)
+            || policy.deletion.disposable.contains(path)
+        {
+            return false;
+        }
+        if git_folder_of(path).is_some() {
+            return !is_git(call);
+        }
+        let Some(git) = &self.repository else { return true };
+        let is_cleaned = || {
+            [&image.names, &image.ancestors].iter().any(|names| policy.deletion.is_cleaning(names)) && git.ignores(path)
+        };
+        // Under git's own filters, such as LFS, a file differs from its object.
+        let by_path = is_git(call) || node.stat.size > MAX_HASHED;
+        !(by_path && git.tracks(path) || is_cleaned() || self.can_restore(node))
+    }
+
+    pub(super) fn can_restore(&self, node: &Node) -> bool {
+        let held = |git: &crate::repository::Repository| {
+            self.content(node, MAX_HASHED).is_ok_and(|content| git.can_restore(&node.path, &content))
+        };
+        self.repository.as_ref().is_some_and(held)
+    }
+}

@@ -1,0 +1,43 @@
+//! Looks at what a command is about to delete.
+
+use std::path::Path;
+
+use nix::fcntl::AT_FDCWD;
+
+use crate::files;
+use crate::policy::Policy;
+use crate::policy::deletion::Holding;
+use crate::repository::Repository;
+use crate::sys::fs::{self, Stat};
+
+/// A folder with more entries than this is taken to hold work.
+const MAX_LOOKED_AT: usize = 100_000;
+
+pub fn holding(
+    path: &Path,
+    policy: &Policy,
+    repository: Option<&Repository>,
+    is_new: &dyn Fn(&Stat) -> bool,
+) -> Holding {
+    let Ok(stat) = fs::stat_at(AT_FDCWD, path) else { return Holding::Missing };
+    if !stat.is_dir() {
+        return if stat.is_symlink() { Holding::Nothing } else { Holding::File };
+    }
+    if !is_new(&stat) && repository.is_some_and(|git| git.tracks(path)) {
+        return Holding::Tracked;
+    }
+    let is_git_folder = crate::snapshot::git_folder_of(path).is_some();
+    if policy.deletion.disposable.contains(path) || !is_git_folder && repository.is_some_and(|git| git.ignores(path)) {
+        return Holding::Nothing;
+    }
+    // A folder that we may not list is someone's work too.
+    let (mut has_work, mut looked_at) = (files::list(path).is_err(), 0);
+    files::search(path, |entry| {
+        looked_at += 1;
+        let matters = !has_work && !policy.deletion.disposable.contains(&entry.path);
+        let is_old = || fs::stat_at(AT_FDCWD, &entry.path).is_ok_and(|stat| !is_new(&stat));
+        has_work |= looked_at > MAX_LOOKED_AT || matters && !entry.is_dir && is_old();
+        matters
+    });
+    if has_work { Holding::Work } else { Holding::Nothing }
+}
