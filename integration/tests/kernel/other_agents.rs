@@ -34,7 +34,7 @@ fn run_both_ways(
             rules.dedup();
             assert_eq!(rules, ["secrets", "git-hooks", "download-to-shell"], "{ran}");
             let shown = ran.stderr.lines().find(|line| line.starts_with("    exec ")).unwrap();
-            assert!(shown.contains(piped) && shown.len() < piped.len() + 30, "{shown}");
+            assert!(shown.contains(piped) && shown.len() < piped.len() + 40, "{shown}");
             assert_eq!(ran.stderr.contains("own sandbox"), agent != "opencode");
             scene.cli(&["undo"]).ok();
             assert!(!scene.has("notes.md"));

@@ -26,7 +26,7 @@ use crate::{files, text};
 /// Each trapped call looks at every open draft.
 const MAX_DRAFTS: usize = 64;
 
-/// A new mixed file that is being written into memory. It reaches the disk when it is closed and judged.
+/// A mixed file that is being written into memory. It reaches the disk when it is closed and judged.
 pub struct Draft {
     memory: File,
     real: File,
@@ -60,10 +60,11 @@ impl Broker {
         }
     }
 
-    /// Git rewrites its link files in place, and any program may fill a file that it made empty.
-    pub(super) fn can_be_drafted(&self, call: &Call<'_>, node: &Node, flags: OFlag) -> bool {
-        let whole = |format: Format| node.stat.size == 0 || format == Format::GitLink && flags.contains(OFlag::O_TRUNC);
-        node.stat.links == 1 && !node.unlinked && self.format_of(call, &node.path, Some(node)).is_some_and(whole)
+    /// Any program may fill a file that it made empty.
+    pub(super) fn can_be_drafted(&self, call: &Call<'_>, node: &Node) -> bool {
+        let facts = Facts { broker: self, caller: &call.caller, path: &node.path, node: Some(node) };
+        let mixed = call.session.policy.files.mixed_file(&node.path, &facts);
+        node.stat.links == 1 && !node.unlinked && mixed.is_some_and(|mixed| mixed.in_place || node.stat.size == 0)
     }
 
     pub(super) fn create_mixed(&mut self, call: &Call<'_>, place: &Place, flags: OFlag, mode: u32) -> Outcome {
@@ -95,6 +96,9 @@ impl Broker {
         }
         let memory = File::from(memfd_create(c"draft", MFdFlags::MFD_CLOEXEC)?);
         let theirs = File::from(fs::reopen(&memory, flags & (OFlag::O_ACCMODE | OFlag::O_APPEND))?);
+        if place.is_none() && !flags.contains(OFlag::O_TRUNC) {
+            memory.write_all_at(&old, 0).map_err(|error| errno_of(&error))?;
+        }
         fs::set_mode(&memory, fs::stat(&real)?.permissions())?;
         // The lock lasts until the session's last descriptor on it is closed.
         theirs.lock_shared().map_err(|error| errno_of(&error))?;

@@ -112,7 +112,7 @@ impl Broker {
             self.judge_file(call, node, Access::Read)?;
         } else if !node.stat.is_file() {
             self.judge_file(call, node, Access::Write)?;
-        } else if self.can_be_drafted(call, node, flags) {
+        } else if self.can_be_drafted(call, node) {
             return self.rewrite_mixed(call, node, flags);
         } else {
             self.prepare_write(call, node)?;

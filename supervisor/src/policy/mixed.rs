@@ -33,6 +33,8 @@ pub struct MixedFile {
     pub format: Format,
     /// Matched against dotted keys, and against `key=value`.
     pub keys: Vec<WildMatch>,
+    /// Its program writes it in place, so such a write is judged when the file is closed.
+    pub in_place: bool,
 }
 
 /// Each guarded key with all of its values, in order.
@@ -115,7 +117,7 @@ mod tests {
     fn objection(format: Format, keys: &[&str], old: &str, new: &str) -> Option<String> {
         let keys = keys.iter().map(|key| WildMatch::new(key)).collect();
         let rule = Rule::block("mixed", "", Permit::Grant);
-        MixedFile { rule, scope: Scope::default(), format, keys }.objection(old.as_bytes(), new.as_bytes())
+        MixedFile { rule, scope: Scope::default(), format, keys, in_place: false }.objection(old.as_bytes(), new.as_bytes())
     }
 
     #[test]

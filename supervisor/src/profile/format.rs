@@ -230,6 +230,9 @@ pub struct MixedFile {
     /// Dotted keys that may not change, or `key=value`. `*` is a wildcard.
     #[serde(default)]
     pub keys: Vec<String>,
+    /// Lets it be written in place. The content is judged when the file is closed, so the writer learns of no refusal.
+    #[serde(default)]
+    pub in_place: bool,
     /// Contents that the rule must match. They are checked when the profile is read.
     #[serde(default)]
     pub examples: Vec<Text>,

@@ -126,6 +126,7 @@ impl Reader<'_> {
             scope: self.scope(&written.id, &written.paths, &written.except, &written.unless, false, true)?,
             format: written.format,
             keys: wildcards(&written.keys),
+            in_place: written.in_place,
         })
     }
 
