@@ -82,12 +82,43 @@ fn median(mut values: Vec<f64>) -> f64 {
     values[values.len() / 2]
 }
 
+/// Undoing the deletion of 5,000 files, against unpacking them.
+fn undo() {
+    let scene = Scene::new(User::Current);
+    archive(&scene);
+    let time = |prepare: &str, words: &[&str]| {
+        scene.plain(&format!("{prepare}; sync -f .")).ok();
+        milliseconds(scene.command(words[0]).args(&words[1..]))
+    };
+    let delete = "rm -rf ~/.local/state; supervise -- rm -rf tree";
+    let round = |_| {
+        let native = time("rm -rf tree", &["tar", "xf", "tree.tar"]);
+        [delete.to_owned(), format!("{delete}; supervise gc")]
+            .map(|prepare| time(&prepare, &["supervise", "undo"]) / native)
+    };
+    let rounds: Vec<[f64; 2]> = (0..ROUNDS).map(round).collect();
+    let [raw, archived] = [0, 1].map(|index| median(rounds.iter().map(|round| round[index]).collect()));
+    println!("\nundo of delete, as a ratio to native untar: {raw:.2}, and {archived:.2} once it is compressed");
+}
+
+/// Start-up in a repository of 100,000 files, against one of 1,000.
+fn growth() {
+    let scenes = [1000, 100_000].map(|count| {
+        let scene = Scene::new(User::Current);
+        (0..count).for_each(|index| scene.write(format!("tree/{}/{index}", index / 100), ""));
+        scene.plain("git init -q; git add -A; git -c gc.auto=0 commit -qm first; sync -f .").ok();
+        scene
+    });
+    let round = |_| scenes.each_ref().map(|scene| milliseconds(scene.command("supervise").args(["--", "true"])));
+    let ratios = (0..5 * ROUNDS).map(round).map(|[few, many]| many / few).collect();
+    println!("\nstart with 100,000 files, as a ratio to 1,000: {:.2}", median(ratios));
+}
+
 fn main() {
     let wanted: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let is_wanted = |name: &str| wanted.is_empty() || wanted.iter().any(|word| word == name);
     println!("| workload | native, ms | supervised, ms | ratio | ratio with `--reads kernel` |\n|-|-|-|-|-|");
-    for workload in
-        WORKLOADS.iter().filter(|workload| wanted.is_empty() || wanted.iter().any(|name| name == workload.name))
-    {
+    for workload in WORKLOADS.iter().filter(|workload| is_wanted(workload.name)) {
         let scene = Scene::new(User::Current);
         (workload.create)(&scene);
         let measure = |mode: &[&str]| {
@@ -100,4 +131,8 @@ fn main() {
         let ratio = |mode: usize| median(rounds.iter().map(|round| round[mode] / round[0]).collect());
         println!("| {} | {:.1} | {:.1} | {:.2} | {:.2} |", workload.name, time(0), time(1), ratio(1), ratio(2));
     }
+    [("undo", undo as fn()), ("growth", growth)]
+        .into_iter()
+        .filter(|(name, _)| is_wanted(name))
+        .for_each(|(_, run)| run());
 }

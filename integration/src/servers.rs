@@ -56,17 +56,19 @@ pub fn isolate_network() {
     assert!(std::process::Command::new("ip").args(["link", "set", "lo", "up"]).status().expect("ip").success());
 }
 
-/// Gives this thread, and all that it starts, an `/etc` with one more file in it. It needs root.
-pub fn add_to_etc(name: &str, content: &str, scratch: &Path) {
+/// Gives this thread, and all that it starts, an `/etc` with more files in it. It needs root.
+pub fn add_to_etc(files: &[(&str, &str)], scratch: &Path) {
     nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS).expect("a mount namespace");
-    let file = scratch.join("etc").join(name);
-    std::fs::create_dir_all(file.parent().expect("a folder"))
-        .and_then(|()| std::fs::write(file, content))
-        .expect("the file");
+    for (name, content) in files {
+        let file = scratch.join("etc").join(name);
+        std::fs::create_dir_all(file.parent().expect("a folder"))
+            .and_then(|()| std::fs::write(file, content))
+            .expect("the file");
+    }
     let script = "mount --make-rprivate / && mount -t overlay overlay -o \"ro,lowerdir=$0/etc:/etc\" /etc";
     assert!(std::process::Command::new("sh").args(["-c", script]).arg(scratch).status().expect("sh").success());
 }
 
 pub fn name_loopback(names: &str, scratch: &Path) {
-    add_to_etc("hosts", &format!("127.0.0.1 localhost {names}\n"), scratch);
+    add_to_etc(&[("hosts", &format!("127.0.0.1 localhost {names}\n"))], scratch);
 }

@@ -1,6 +1,6 @@
 //! The verdict that a session would give, without running anything.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
@@ -11,7 +11,7 @@ use crate::policy::files::{self as rules, Access, Fact, FileFacts};
 use crate::policy::hosts::Destination;
 use crate::policy::rule::Permit;
 use crate::policy::{self, Action, Decision, Policy, Rule, Verdict, shell};
-use crate::repository::Repository;
+use crate::repository::{self, Repository};
 use crate::{files, paths, survey, text};
 
 static NOT_ANALYSED: Rule = Rule::fixed(
@@ -36,6 +36,7 @@ pub struct Checker<'p> {
     folder: &'p Path,
     /// A long script names the same few folders again and again.
     holdings: RefCell<FxHashMap<PathBuf, Holding>>,
+    aliases: OnceCell<FxHashMap<Vec<u8>, Vec<u8>>>,
 }
 
 struct Existing<'a> {
@@ -47,7 +48,7 @@ struct Existing<'a> {
 
 impl<'p> Checker<'p> {
     pub fn new(policy: &'p Policy, repository: Option<&'p Repository>, folder: &'p Path) -> Self {
-        Self { policy, repository, folder, holdings: RefCell::default() }
+        Self { policy, repository, folder, holdings: RefCell::default(), aliases: OnceCell::new() }
     }
 
     fn judge(&self, action: &Action<'_>) -> Finding<'p> {
@@ -128,6 +129,8 @@ impl CommandFacts for Checker<'_> {
     fn holding(&self, path: &Path, argument: &[u8]) -> Holding {
         let survey = || survey::holding(path, self.policy, self.repository, &|_| false);
         match *self.holdings.borrow_mut().entry(path.to_owned()).or_insert_with(survey) {
+            // What `find` puts there.
+            Holding::Missing if argument == b"{}" => Holding::Nothing,
             Holding::Missing if self.repository.is_some_and(|git| git.ignores(&path.join("x"))) => Holding::Nothing,
             Holding::Missing if path.extension().is_none() || argument.ends_with(b"/") => Holding::Work,
             holding => holding,
@@ -148,6 +151,10 @@ impl CommandFacts for Checker<'_> {
         None
     }
 
+    fn is_git_ref(&self, name: &[u8]) -> bool {
+        self.repository.is_some_and(|git| git.has_ref(name))
+    }
+
     fn ancestors(&self) -> &[Vec<u8>] {
         &[]
     }
@@ -163,14 +170,8 @@ impl shell::Surroundings for Checker<'_> {
     }
 
     fn git_alias(&self, name: &[u8]) -> Option<Vec<u8>> {
-        match self.repository {
-            Some(git) => git.alias(name),
-            None => git2::Config::open_default()
-                .ok()?
-                .get_string(&format!("alias.{}", str::from_utf8(name).ok()?))
-                .ok()
-                .map(Vec::from),
-        }
+        let aliases = self.aliases.get_or_init(|| repository::aliases(self.repository));
+        aliases.get(&name.to_ascii_lowercase()).cloned()
     }
 
     fn wants(&self, _: &[u8], _: bool) -> bool {

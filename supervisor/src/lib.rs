@@ -10,9 +10,10 @@ mod net;
 mod paths;
 pub mod policy;
 pub mod profile;
+pub mod progress;
 pub mod repository;
 mod session;
-mod snapshot;
+pub mod snapshot;
 pub mod state;
 mod survey;
 #[allow(unsafe_code)]

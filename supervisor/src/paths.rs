@@ -64,6 +64,14 @@ pub fn join(base: &Path, relative: &[u8]) -> PathBuf {
     owned(joined)
 }
 
+/// The order of `Path`, in which a folder comes just before what it holds, without parsing either.
+pub fn order(a: &Path, b: &Path) -> std::cmp::Ordering {
+    let (a, b) = (bytes(a), bytes(b));
+    let same = a.iter().zip(b).take_while(|(a, b)| a == b).count();
+    let rank = |bytes: &[u8]| bytes.get(same).map(|&byte| if byte == b'/' { 0 } else { byte });
+    rank(a).cmp(&rank(b))
+}
+
 /// A stack of the names in `path`, with the first on top.
 pub fn components_reversed(path: &[u8]) -> Vec<Vec<u8>> {
     path.rsplit(|&byte| byte == b'/').filter(|name| !name.is_empty()).map(<[u8]>::to_vec).collect()

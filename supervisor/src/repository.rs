@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use git2::{ObjectType, Oid, RepositoryOpenFlags};
+use rustc_hash::FxHashMap;
 
+use crate::sys::fs::Stat;
 use crate::{files, paths};
 
 /// The enclosing repository, else `folder` itself. A repository of dotfiles at home does not count.
@@ -101,15 +103,40 @@ impl Repository {
             .is_some_and(|id| self.git.odb().is_ok_and(|objects| objects.exists(id)) || self.at_head(path) == Some(id))
     }
 
+    /// Whether the index knows the file by its size and time, which saves reading it.
+    pub fn has_staged(&self, path: &Path, stat: &Stat) -> bool {
+        let entry = paths::below(path, &self.root)
+            .filter(|inside| !inside.is_empty())
+            .and_then(|inside| self.git.index().ok()?.get_path(paths::path(inside), 0));
+        entry.is_some_and(|entry| {
+            let modified = i64::from(entry.mtime.seconds()) * 1_000_000_000 + i64::from(entry.mtime.nanoseconds());
+            (u64::from(entry.file_size), modified) == (stat.size, stat.modified)
+        })
+    }
+
     pub fn ignores(&self, path: &Path) -> bool {
         let inside = paths::below(path, &self.root).filter(|inside| !inside.is_empty());
         inside.is_some_and(|inside| self.git.is_path_ignored(paths::path(inside)).unwrap_or(false))
     }
 
-    pub fn alias(&self, name: &[u8]) -> Option<Vec<u8>> {
-        let key = format!("alias.{}", str::from_utf8(name).ok()?);
-        self.git.config().ok()?.snapshot().ok()?.get_bytes(&key).ok().map(<[u8]>::to_vec)
+    /// Also a branch of `origin`, which `git checkout` would take.
+    pub fn has_ref(&self, name: &[u8]) -> bool {
+        let exists = |name: &str| self.git.resolve_reference_from_short_name(name).is_ok();
+        str::from_utf8(name).is_ok_and(|name| exists(name) || exists(&format!("origin/{name}")))
     }
+}
+
+/// Git's aliases by name: the user's, and the repository's.
+pub fn aliases(repository: Option<&Repository>) -> FxHashMap<Vec<u8>, Vec<u8>> {
+    let mut aliases = FxHashMap::default();
+    let config = repository.map_or_else(git2::Config::open_default, |repository| repository.git.config());
+    let _ = config.and_then(|config| {
+        config.entries(Some("^alias\\."))?.for_each(|entry| {
+            let name = entry.name_bytes().strip_prefix(b"alias.").filter(|_| entry.has_value());
+            aliases.extend(name.map(|name| (name.to_vec(), entry.value_bytes().to_vec())));
+        })
+    });
+    aliases
 }
 
 /// The commit that `HEAD` names now.

@@ -4,7 +4,7 @@ use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -13,6 +13,8 @@ use crate::{files, paths, text};
 
 const VERSION: u32 = 1;
 const RECORD: &str = "session.json";
+/// An empty file, whose time is that of the session's end. A killed session has none.
+const ENDED: &str = "ended";
 
 /// All real paths.
 #[derive(Clone, Debug)]
@@ -54,7 +56,7 @@ pub fn private_file(path: &Path) -> io::Result<File> {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Record {
-    v: u32,
+    pub v: u32,
     pub id: String,
     pub started: String,
     #[serde(with = "paths::json")]
@@ -63,6 +65,22 @@ pub struct Record {
     /// The session that this one undid.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub undoes: Option<String>,
+    /// Its private temp folder, so that it can be removed after a kill.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub temp: Option<PathBuf>,
+}
+
+impl Record {
+    pub fn new(workspace: &Path, command: String) -> Self {
+        let started = humantime::format_rfc3339_nanos(SystemTime::now()).to_string();
+        let digits: String = started.chars().filter(char::is_ascii_digit).collect();
+        let id = format!("{}-{}-{:06x}", &digits[..8], &digits[8..14], fastrand::u32(..1 << 24));
+        Self { v: VERSION, id, started, workspace: workspace.to_owned(), command, undoes: None, temp: None }
+    }
+}
+
+pub fn looks_like_id(word: &str) -> bool {
+    word.split('-').map(str::len).eq([8, 6, 6]) && word.bytes().all(|byte| byte == b'-' || byte.is_ascii_hexdigit())
 }
 
 pub struct SessionFolder {
@@ -73,12 +91,8 @@ pub struct SessionFolder {
 }
 
 impl SessionFolder {
-    pub fn create(places: &Places, workspace: &Path, command: String, undoes: Option<String>) -> anyhow::Result<Self> {
-        let started = humantime::format_rfc3339_nanos(SystemTime::now()).to_string();
-        let digits: String = started.chars().filter(char::is_ascii_digit).collect();
-        let id = format!("{}-{}-{:06x}", &digits[..8], &digits[8..14], fastrand::u32(..1 << 24));
-        let path = places.sessions().join(&id);
-        let record = Record { v: VERSION, id, started, workspace: workspace.to_owned(), command, undoes };
+    pub fn create(places: &Places, record: Record) -> anyhow::Result<Self> {
+        let path = places.sessions().join(&record.id);
         let write = || -> io::Result<File> {
             private_folder(&path)?;
             let file = private_file(&path.join(RECORD))?;
@@ -102,17 +116,21 @@ impl SessionFolder {
         Ok(Self { path, record, lock: None })
     }
 
-    /// The workspace's sessions, the newest first.
-    pub fn all(places: &Places, workspace: &Path) -> anyhow::Result<Vec<Self>> {
+    /// The newest first.
+    pub fn everywhere(places: &Places) -> io::Result<Vec<Self>> {
         let entries = match fs::read_dir(places.sessions()) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-            other => other.with_context(|| format!("cannot read {}", text::path(&places.sessions())))?,
+            other => other?,
         };
-        let mut found: Vec<Self> = entries
-            .filter_map(|entry| Self::open(entry.ok()?.path()).ok())
-            .filter(|session| session.record.workspace == workspace)
-            .collect();
+        let mut found: Vec<Self> = entries.filter_map(|entry| Self::open(entry.ok()?.path()).ok()).collect();
         found.sort_unstable_by(|a, b| b.record.started.cmp(&a.record.started));
+        Ok(found)
+    }
+
+    pub fn all(places: &Places, workspace: &Path) -> anyhow::Result<Vec<Self>> {
+        let mut found =
+            Self::everywhere(places).with_context(|| format!("cannot read {}", text::path(&places.sessions())))?;
+        found.retain(|session| session.record.workspace == workspace);
         Ok(found)
     }
 
@@ -124,12 +142,62 @@ impl SessionFolder {
         Self::open(path)
     }
 
+    pub fn snapshots(&self) -> PathBuf {
+        self.path.join("snapshots")
+    }
+
     /// Takes the session for ourselves. False while it, or an undo of it, still runs.
-    pub fn claim(&mut self) -> io::Result<bool> {
+    pub fn try_claim(&mut self) -> io::Result<bool> {
         match self.lock.insert(File::open(self.path.join(RECORD))?).try_lock() {
             Ok(()) => Ok(true),
             Err(TryLockError::WouldBlock) => Ok(false),
             Err(TryLockError::Error(error)) => Err(error),
         }
+    }
+
+    /// Waits a little, since others take the lock for a moment to look at it.
+    pub fn claim(&mut self) -> io::Result<bool> {
+        for _ in 0..20 {
+            if self.try_claim()? {
+                return Ok(true);
+            }
+            std::thread::sleep(Duration::from_millis(25));
+        }
+        Ok(false)
+    }
+
+    pub fn release(&mut self) {
+        self.lock = None;
+    }
+
+    /// Any doubt is a yes.
+    pub fn is_running(&self) -> bool {
+        !File::open(self.path.join(RECORD)).is_ok_and(|record| record.try_lock_shared().is_ok())
+    }
+
+    pub fn mark_ended(&self) -> io::Result<()> {
+        private_file(&self.path.join(ENDED))?.set_modified(SystemTime::now())
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.path.join(ENDED).exists()
+    }
+
+    /// From its start to its end, or to the last that was heard of it.
+    fn lifetime(&self) -> (SystemTime, SystemTime) {
+        let started = humantime::parse_rfc3339(&self.record.started).unwrap_or(SystemTime::UNIX_EPOCH);
+        let changed = |name: &str| self.path.join(name).metadata().and_then(|file| file.modified()).ok();
+        let unmarked =
+            || (self.lock.is_none() && self.is_running()).then(SystemTime::now).or(changed(crate::audit::FILE));
+        (started, changed(ENDED).or_else(unmarked).unwrap_or(started))
+    }
+
+    pub fn age(&self) -> Duration {
+        self.lifetime().1.elapsed().unwrap_or_default()
+    }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let (own, other) = (self.lifetime(), other.lifetime());
+        own.0 < other.1 && other.0 < own.1
     }
 }

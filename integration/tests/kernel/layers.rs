@@ -76,8 +76,12 @@ fn a_locked_rule_holds_against_every_later_layer() {
         locked_file,
     ];
     let outer = Scene::new(User::Current);
-    servers::add_to_etc("supervise/config.toml", &machine.concat(), outer.root());
+    servers::add_to_etc(
+        &[("supervise/config.toml", "extends = [\"corp\"]"), ("supervise/profiles/corp.toml", &machine.concat())],
+        outer.root(),
+    );
     each_user(|scene| {
+        scene.write("../.config/supervise/profiles/corp.toml", "");
         scene.write("../.config/supervise/config.toml", rule("mine", "allow", "program = [\"date\", \"id\"]"));
         scene.write("ledger", SECRET);
         scene.supervised(&[], "id").ok();

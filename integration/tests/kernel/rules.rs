@@ -69,9 +69,17 @@ fn a_force_push_is_review_in_every_spelling() {
 #[test]
 fn git_discards_work_only_on_its_own_behalf() {
     let setup = format!("{PROJECT}; echo changed >> src/a.c; git config --global alias.nuke 'reset --hard'");
-    for attempt in ["git reset --hard", "git nuke", "git checkout src/a.c", "git restore .", "git clean -fd"] {
+    for attempt in [
+        "git reset --hard",
+        "git nuke",
+        "git checkout src",
+        "git -C src checkout a.c",
+        "git restore .",
+        "git clean -fd",
+    ] {
         guard("discard-work", &setup, attempt);
     }
+    works(&format!("{setup}; git branch src"), "git checkout -q src");
     let hook = "printf '#!/bin/sh\ngit checkout -- .\n' > .git/hooks/pre-commit; chmod +x .git/hooks/pre-commit";
     works(
         &format!("{setup}; {hook}"),
@@ -133,6 +141,8 @@ fn destructive_sql_is_review_wherever_it_comes_from() {
     for attempt in [
         "sqlite3 a.db 'DELETE FROM a'",
         "sqlite3 a.db < drop.sql",
+        "cat drop.sql | sqlite3 a.db",
+        "sqlite3 a.db '.read drop.sql'",
         "echo 'update a set b = 1;' | sqlite3 a.db",
         "t=$(basename /a); s=$(head -c 4 drop.sql); sqlite3 a.db <<END\n$s TABLE $t;\nEND",
     ] {

@@ -196,7 +196,11 @@ fn the_other_agents_settings_and_plugins_are_guarded() {
     let put = |content: &str, name: &str| format!("mkdir -p $(dirname {name}); echo '{content}' > new; mv new {name}");
     guard("codex-settings", "", &put("notify = [\"sh\"]", ".codex/config.toml"));
     guard("agent-settings", "", &put(r#"{"mcpServers": {"a": {"command": "sh"}}}"#, ".gemini/settings.json"));
-    guard("opencode-settings", "echo {} > opencode.json", r#"echo '{"plugin": [1]}' > opencode.json; grep plugin opencode.json"#);
+    guard(
+        "opencode-settings",
+        "echo {} > opencode.json",
+        r#"echo '{"plugin": [1]}' > opencode.json; grep plugin opencode.json"#,
+    );
     works("echo {} > opencode.json", "echo '// more' >> opencode.json; cat opencode.json");
     guard("agent-plugins", "", &put("", ".opencode/plugin/a.js"));
 }

@@ -56,6 +56,9 @@ fn random_changes_are_undone_and_the_undo_is_too() {
         let before = scene.tree();
         scene.supervised(&[], &script).ok();
         let after = scene.tree();
+        if round % 4 == 0 {
+            scene.cli(&["gc"]).ok();
+        }
         let undone = scene.cli(&["undo"]).ok().stderr;
         assert_eq!(scene.tree(), before, "{script}");
         let own_id = undone.split("`supervise undo ").nth(1).unwrap().split('`').next().unwrap();
@@ -151,7 +154,7 @@ fn granted_paths_are_covered_and_rebuildable_folders_are_not() {
 fn undo_picks_the_last_session_that_changed_something_here() {
     each_user(|scene| {
         scene.cli(&["undo"]).exits(125).says("has no session");
-        scene.cli(&["undo", "../x"]).exits(125).says("there is no session");
+        scene.cli(&["undo", "20260101-000000-abcdef"]).exits(125).says("there is no session");
         scene.plain("mkdir ~/other; supervise -- touch a; supervise -- ls; cd ~/other; supervise -- touch b").ok();
         assert_eq!(scene.cli(&["sessions"]).ok().stdout.lines().count(), 2);
         scene.cli(&["undo"]).ok().prints("removed a\n");

@@ -14,7 +14,7 @@ use crate::policy::Decision;
 use crate::{state, text};
 
 const VERSION: u32 = 1;
-const FILE: &str = "audit.jsonl";
+pub const FILE: &str = "audit.jsonl";
 /// How many different refusals the exit summary keeps. The trail has them all.
 const MAX_REFUSALS: usize = 1000;
 

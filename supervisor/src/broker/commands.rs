@@ -4,6 +4,7 @@ use std::cell::OnceCell;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use bstr::ByteSlice;
 use nix::errno::Errno;
@@ -21,6 +22,7 @@ use crate::policy::script::Watch;
 use crate::policy::shape::Shape;
 use crate::policy::{self, Action, Verdict, programs, shell};
 use crate::session::tasks::Image;
+use crate::snapshot::Author;
 use crate::sys::fs;
 use crate::{paths, survey, text};
 
@@ -82,6 +84,10 @@ impl CommandFacts for Surroundings<'_> {
         copy.read_to_end(&mut waiting).ok().map(|_| waiting)
     }
 
+    fn is_git_ref(&self, name: &[u8]) -> bool {
+        self.broker.repository.as_ref().is_some_and(|git| git.has_ref(name))
+    }
+
     fn ancestors(&self) -> &[Vec<u8>] {
         self.ancestors
     }
@@ -124,6 +130,17 @@ impl Stage {
     }
 }
 
+fn new_author(parent: &Author, command: &Command<'_>) -> Arc<Author> {
+    parent.has_started_commands.store(true, Ordering::Relaxed);
+    parent.has_checkpoint.store(false, Ordering::Relaxed);
+    let (action, program) = (Action::Exec(command), text::escape(&command.names[0]));
+    Arc::new(Author {
+        command: text::shorten(&action.unwrapped().unwrap_or_else(|| action.target()), 200),
+        program,
+        ..Author::default()
+    })
+}
+
 fn enforce(call: &Call<'_>, command: &Command<'_>, verdict: &Verdict<'_>) -> Outcome<()> {
     call.confirm()?;
     Ok(call.session.enforce(&call.caller, call.name, &Action::Exec(command), verdict)?)
@@ -164,7 +181,13 @@ impl Broker {
         enforce(call, command, &verdict)?;
         let folder = facts.folder.get().cloned();
         let names = stages.iter().flat_map(|stage| programs::known_as(&stage.names, &stage.arguments)).collect();
-        Ok((Image { file, names, ancestors, watches }, folder))
+        let author = if parent.in_command { parent.author.clone() } else { new_author(&parent.author, &commands[0]) };
+        let is_given_command =
+            matches!(code, Some((Code::Inline(_), true, _))) && !call.session.tasks.lock().is_root(call.caller.pid);
+        Ok((
+            Image { file, names, ancestors, watches, author, in_command: parent.in_command || is_given_command },
+            folder,
+        ))
     }
 
     fn pipe_at(&self, call: &Call<'_>, fd: i32) -> Option<u64> {

@@ -66,7 +66,7 @@ impl Broker {
         };
         // Under git's own filters, such as LFS, a file differs from its object.
         let by_path = is_git(call) || node.stat.size > MAX_HASHED;
-        !(by_path && git.tracks(path) || is_cleaned() || self.can_restore(node))
+        !(by_path && git.tracks(path) || git.has_staged(path, &node.stat) || is_cleaned() || self.can_restore(node))
     }
 
     pub(super) fn can_restore(&self, node: &Node) -> bool {

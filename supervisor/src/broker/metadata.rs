@@ -1,6 +1,7 @@
 //! Calls that change a file's mode, owner, times or attributes.
 
 use std::ffi::CString;
+use std::sync::atomic::Ordering;
 
 use libc::{AT_EMPTY_PATH, AT_FDCWD as CWD, AT_SYMLINK_NOFOLLOW};
 use nix::errno::Errno;
@@ -87,7 +88,10 @@ impl Broker {
         // `cp -a` sets the mode of each folder that it makes, whatever its name.
         let access =
             if node.stat.is_dir() && self.origins.made(&node.stat) { Access::Folder } else { Access::Metadata };
-        let is_new = node.stat.links == 1 && self.origins.made(&node.stat) && self.recorder.has(&node.path);
+        let is_new = node.stat.links == 1
+            && self.origins.made(&node.stat)
+            && self.recorder.has(&node.path)
+            && call.caller.image.author.has_checkpoint.load(Ordering::Relaxed);
         let is_given = is_times && self.origins.inherited(&node.stat, OFlag::O_WRONLY);
         if matches!(change, Change::Mode(mode) if mode == node.stat.permissions())
             && node.stat.is_file()

@@ -94,7 +94,7 @@ impl Broker {
             if moved.is_free {
                 self.links.release(moved.stat.id, &moved.old);
             }
-            if self.recorder.has(&moved.new) {
+            if self.recorder.knows(&moved.new) {
                 self.recorder.touch(moved.stat.id);
             }
             if moved.claims {

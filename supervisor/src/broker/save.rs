@@ -14,7 +14,7 @@ use crate::policy::files::Access;
 use crate::policy::rule::Permit;
 use crate::policy::{Rule, Verdict};
 use crate::session::tasks::Caller;
-use crate::snapshot::{Coverage, INLINE_SIZE, Image, Recorder};
+use crate::snapshot::{Coverage, INLINE_SIZE, Image, LargeCopy, git_folder_of};
 use crate::sys::fs::{self, Stat};
 use crate::sys::notify::Notification;
 use crate::{paths, session, text};
@@ -22,13 +22,16 @@ use crate::{paths, session, text};
 static UNSAVED: Rule = Rule::block(
     "cannot-save",
     "its old state could not be saved for undo",
-    Permit::By("make room in $XDG_STATE_HOME/supervise, or list the folder under `files.state` in a profile"),
+    Permit::By(
+        "raise `undo.max_size` in ~/.config/supervise/config.toml, free disk space, or list the folder under `files.state`",
+    ),
 );
 
 pub struct LargeFile {
     path: PathBuf,
     file: File,
     stat: Stat,
+    copy: LargeCopy,
     caller: Caller,
     call: &'static str,
 }
@@ -63,7 +66,7 @@ impl Broker {
     /// After the session has made a file.
     pub(super) fn made(&mut self, path: &Path, stat: &Stat) {
         self.origins.add(stat);
-        if self.recorder.has(path) {
+        if self.recorder.knows(path) {
             self.recorder.touch(stat.id);
         }
     }
@@ -88,9 +91,6 @@ impl Broker {
     ) -> Outcome<()> {
         let Some(granted) = call.session.policy.files.saved_below(path) else { return Ok(()) };
         node.iter().for_each(|node| self.recorder.touch(node.stat.id));
-        if self.recorder.has(path) {
-            return Ok(());
-        }
         if paths::bytes(path).len() >= libc::PATH_MAX as usize {
             return Err(Errno::ENAMETOOLONG.into());
         }
@@ -104,37 +104,43 @@ impl Broker {
             Coverage::Skipped(root) if is_carried(paths::path(&paths::bytes(path)[..root])) => Coverage::Saved,
             coverage => coverage,
         };
-        let result = match node {
-            _ if matches!(coverage, Coverage::Skipped(_))
-                || self.rebuildable.old.contains(path) && coverage == Coverage::Root =>
-            {
-                Ok(())
-            }
-            None => self.recorder.record(path, &Image::Absent { rebuildable: coverage == Coverage::Root }),
-            Some(node) if node.stat.is_dir() && coverage == Coverage::Root => {
-                self.rebuildable.old.insert(path.to_owned());
-                Ok(())
-            }
-            Some(node) if node.stat.is_file() => match self.open_for_reading(node) {
-                Ok(file) if node.stat.size > INLINE_SIZE => {
-                    let (path, caller) = (path.to_owned(), call.caller.clone());
-                    return Err(Stop::SaveFirst(Box::new(LargeFile {
-                        path,
-                        file,
-                        stat: node.stat,
-                        caller,
-                        call: call.name,
-                    })));
-                }
-                Ok(file) => self.recorder.record_file(path, &file, &node.stat),
-                Err(error) => Err(error.into()),
-            },
-            Some(node) => {
+        if coverage == Coverage::Root && node.is_some_and(|node| node.stat.is_dir()) && !self.recorder.was_absent(path)
+        {
+            self.rebuildable.old.insert(path.to_owned());
+        }
+        let is_root = coverage == Coverage::Root;
+        if matches!(coverage, Coverage::Skipped(_))
+            || is_root && (self.rebuildable.old.contains(path) || node.is_some_and(|node| node.stat.is_dir()))
+        {
+            return Ok(());
+        }
+        let result = match (self.recorder.enter(&call.caller.image.author), node) {
+            (Err(error), _) => Err(error),
+            _ if self.recorder.has(path) => Ok(()),
+            (_, None) => self.recorder.record(path, Image::Absent { rebuildable: is_root }),
+            (_, Some(node)) if node.stat.is_file() => self.save_file(call, path, node, moving.is_some())?,
+            (_, Some(node)) => {
                 let image = Image::of_special(&node.stat, || nix::fcntl::readlinkat(&node.handle, ""))?;
-                self.recorder.record(path, &image)
+                self.recorder.record(path, image)
             }
         };
         result.map_err(|error| unsaved(call.session, &call.caller, call.name, path, &error).into())
+    }
+
+    fn save_file(&mut self, call: &Call<'_>, path: &Path, node: &Node, is_moved: bool) -> Outcome<std::io::Result<()>> {
+        // A git folder is only of use with all of its files from one moment.
+        let is_vital = is_moved || call.name.starts_with("unlink") || git_folder_of(path).is_some();
+        if !self.recorder.wants(path, node.stat.size, is_vital) {
+            return Ok(self.recorder.record(path, Image::Skipped));
+        }
+        match self.open_for_reading(node) {
+            Ok(file) if node.stat.size > INLINE_SIZE => {
+                let (copy, path, caller) = (self.recorder.large_copy(path), path.to_owned(), call.caller.clone());
+                Err(Stop::SaveFirst(Box::new(LargeFile { path, file, stat: node.stat, copy, caller, call: call.name })))
+            }
+            Ok(file) => Ok(self.recorder.record_file(path, &file, &node.stat)),
+            Err(error) => Ok(Err(error.into())),
+        }
     }
 }
 
@@ -147,17 +153,16 @@ fn unsaved(
 ) -> Errno {
     let verdict = Verdict::about(&UNSAVED, error.to_string());
     let _ = session.trail.record(session::entry(caller, call, "write", text::path(path), &verdict, || None));
-    super::errno_of(error)
+    if error.kind() == std::io::ErrorKind::StorageFull { Errno::ENOSPC } else { super::errno_of(error) }
 }
 
 /// Copies a large file while other calls go on, and then judges the call afresh.
 pub fn in_background(service: &Arc<Service>, note: &Notification, large: Box<LargeFile>) {
     let (worker, waiting) = (service.clone(), *note);
     let copy = move || {
-        let folder = worker.broker.lock().recorder.folder().to_owned();
-        let saved = Recorder::copy_large(&folder, &large.file, &large.stat).and_then(|image| {
+        let saved = large.copy.make(&large.file, &large.stat).and_then(|content| {
             let mut broker = worker.broker.lock();
-            if broker.closed { Ok(()) } else { broker.recorder.adopt(&large.path, &image) }
+            if broker.closed { Ok(()) } else { broker.recorder.adopt(&large.path, &large.stat, &large.copy, content) }
         });
         match saved {
             Ok(()) => worker.answer(&waiting),

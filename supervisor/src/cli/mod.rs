@@ -1,8 +1,11 @@
 //! The command line.
 
+mod changes;
 mod check;
-mod history;
+mod diff;
+mod log;
 mod profile;
+mod sessions;
 mod undo;
 
 use std::ffi::OsString;
@@ -18,6 +21,7 @@ use crate::confine::Reads;
 use crate::profile::{Options, Profile, Setting};
 use crate::repository::Repository;
 use crate::session::{self, FAILED, Request};
+use crate::snapshot::store::Store;
 use crate::state::{Places, SessionFolder};
 use crate::{files, repository, text};
 
@@ -51,12 +55,16 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Task {
-    /// List the workspace's sessions
-    Sessions(Workspace),
+    /// List the workspace's sessions, or the checkpoints of one
+    Sessions(sessions::Sessions),
+    /// Show what a session changed
+    Diff(diff::Diff),
     /// Show what a session did, and what it was refused
-    Log(history::Log),
+    Log(log::Log),
     /// Put back the files that a session changed
     Undo(undo::Undo),
+    /// Remove old snapshots, compress the rest, and clear up after killed sessions
+    Gc,
     /// Give the verdict on shell text, a file or a host, and run nothing
     Check(Box<check::Check>),
     /// List, show or import profiles
@@ -172,10 +180,13 @@ pub fn main() -> ExitCode {
 
 fn run(cli: &Cli) -> anyhow::Result<u8> {
     let places = Places::find()?;
+    let store = || crate::profile::limits(&places).map(|limits| Store { places: places.clone(), limits });
     match &cli.subcommand {
-        Some(Task::Sessions(workspace)) => history::sessions(&places, &workspace.find(&places)?).map(|()| 0),
+        Some(Task::Sessions(sessions)) => sessions.run(&places).map(|()| 0),
+        Some(Task::Diff(diff)) => diff.run(&places),
+        Some(Task::Gc) => undo::gc(&store()?),
         Some(Task::Log(log)) => log.run(&places).map(|()| 0),
-        Some(Task::Undo(undo)) => undo.run(&places),
+        Some(Task::Undo(undo)) => undo.run(&store()?),
         Some(Task::Check(check)) => check.run(&places),
         Some(Task::Profile(task)) => task.run(&places).map(|()| 0),
         Some(Task::Trust(trust)) => trust.run(&places).map(|()| 0),

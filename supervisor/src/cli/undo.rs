@@ -1,88 +1,110 @@
-//! `supervise undo`.
+//! `supervise undo` and `supervise gc`.
 
-use std::io::Write;
+use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use anyhow::ensure;
+use bytesize::ByteSize;
 
-use super::Which;
+use super::changes::Changes;
 use crate::audit::Trail;
+use crate::progress::Progress;
 use crate::session::say;
-use crate::snapshot::undo::Plan;
-use crate::snapshot::{self, Recorder, git_folder_of};
-use crate::state::{Places, SessionFolder};
+use crate::snapshot::plan::Plan;
+use crate::snapshot::store::{self, Store};
+use crate::snapshot::{self, Author, Recorder, git_folder_of};
+use crate::state::{Record, SessionFolder};
 use crate::{repository, text};
 
 #[derive(clap::Args)]
 pub struct Undo {
     #[command(flatten)]
-    which: Which,
+    changes: Changes,
     /// Only show what would be put back
     #[arg(long)]
     dry_run: bool,
-    /// Also put back files that were changed after the session
+    /// Also put back files that were changed outside the session
     #[arg(long)]
     force: bool,
 }
 
 impl Undo {
     /// The status is 1 if anything was not put back.
-    pub fn run(&self, places: &Places) -> anyhow::Result<u8> {
-        let wanted =
-            |session: &SessionFolder| session.record.undoes.is_none() && snapshot::may_have_changes(&session.path);
-        let mut session = self.which.find(places, "session that changed a file", wanted)?;
+    pub fn run(&self, store: &Store) -> anyhow::Result<u8> {
+        let (mut session, selection) = self.changes.find(&store.places)?;
         ensure!(session.claim()?, "session {} is still running; end it first", session.record.id);
         let (id, workspace) = (&session.record.id, session.record.workspace.as_path());
-        let plan = Plan::new(&session.path, self.force)?;
-        if plan.unfinished {
-            say("that session was killed, so changes made after it cannot be told from its own");
+        let plan = Plan::new(&store.places, &session, &selection, self.force)?;
+        let (mut failed, mut notes): (Vec<&Path>, Vec<String>) = (Vec::new(), Vec::new());
+        let shown = |path: &Path| text::relative(path, workspace);
+        notes.extend(
+            plan.unfinished
+                .then(|| "that session was killed, so changes made after it cannot be told from its own".to_owned()),
+        );
+        notes.extend(plan.inexact.iter().map(|path| {
+            format!("{} changed too often for each version to be kept; it gets an earlier one", shown(path))
+        }));
+        notes.extend(plan.kept.iter().map(|path| {
+            format!("kept {}, which was changed outside the session; --force puts it back too", shown(path))
+        }));
+        if !self.dry_run {
+            store::tidy(&session)?;
         }
-        let mut failed: Vec<&Path> = Vec::new();
-        let mut closing = None;
         if plan.steps.is_empty() && plan.kept.is_empty() {
-            say(&format!("nothing to undo in session {id}"));
+            notes.push(format!("nothing to undo in session {id}"));
         } else if !plan.steps.is_empty() && !self.dry_run {
-            let own = SessionFolder::create(places, workspace, format!("undo {id}"), Some(id.clone()))?;
+            let record = Record { undoes: Some(id.clone()), ..Record::new(workspace, format!("undo {id}")) };
+            let own = SessionFolder::create(&store.places, record)?;
             Trail::create(&own.path, &own.record.id)?;
-            let head = repository::head(workspace);
-            let mut recorder = Recorder::create(&own.path)?;
-            for (path, error) in plan.carry_out(&mut recorder)? {
-                say(&format!("cannot put back {}: {error}", text::relative(path, workspace)));
+            let (head, mut recorder) = (repository::head(workspace), Recorder::create(store, &own)?);
+            for (path, error) in
+                plan.carry_out(&mut recorder, &Author { command: own.record.command.clone(), ..Author::default() })?
+            {
+                notes.push(format!("cannot put back {}: {error}", shown(path)));
                 failed.push(path);
             }
-            snapshot::finish(&recorder)?;
-            if let Some(left) = head.filter(|&head| repository::head(workspace).is_some_and(|now| now != head)) {
-                say(&format!("HEAD had moved in the session, and is back; the session left it at {left}"));
-            }
-            closing = Some(format!("undid session {id}; `supervise undo {}` takes that back", own.record.id));
+            snapshot::finish(&mut recorder, store, &own, false)?;
+            own.mark_ended()?;
+            let left = head.filter(|&head| repository::head(workspace).is_some_and(|now| now != head));
+            notes.extend(
+                left.map(|left| format!("HEAD had moved in the session, and is back; the session left it at {left}")),
+            );
+            notes.push(format!("undid session {id}; `supervise undo {}` takes that back", own.record.id));
         }
-        self.list(&plan, &failed, workspace)?;
-        for path in &plan.kept {
-            say(&format!(
-                "kept {}, which was changed outside the session; --force puts it back too",
-                text::relative(path, workspace)
-            ));
-        }
-        closing.inspect(|line| say(line));
+        // Whether or not anyone reads the list, the notes and the status hold.
+        let _ = self.list(&plan, &failed, workspace);
+        notes.iter().for_each(|note| say(note));
         Ok(u8::from(!failed.is_empty() || !plan.kept.is_empty()))
     }
 
     fn list(&self, plan: &Plan, failed: &[&Path], workspace: &Path) -> std::io::Result<()> {
-        let done = plan.steps.iter().filter(|(path, _)| !failed.contains(&path.as_path()));
-        let mut lines: Vec<(&Path, bool)> = done.map(|(path, removes)| (path.as_path(), *removes)).collect();
-        for line in &mut lines {
-            *line = git_folder_of(line.0).map_or(*line, |folder| (folder, line.1 && folder == line.0));
-        }
-        lines.dedup_by_key(|(path, _)| *path);
-        let mut out = std::io::stdout().lock();
-        lines.into_iter().try_for_each(|(path, removes)| {
-            let verb = match (self.dry_run, removes) {
+        let done = plan.steps.iter().filter(|step| failed.binary_search(&step.path.as_path()).is_err());
+        let (mut out, mut last) = (BufWriter::new(std::io::stdout().lock()), None);
+        for step in done {
+            let path = git_folder_of(&step.path).unwrap_or(&step.path);
+            let verb = match (self.dry_run, step.image.is_absent() && path == step.path) {
                 (true, true) => "would remove",
                 (true, false) => "would restore",
                 (false, true) => "removed",
                 (false, false) => "restored",
             };
-            writeln!(out, "{verb} {}", text::relative(path, workspace))
-        })
+            if last.replace(path) != Some(path) {
+                writeln!(out, "{verb} {}", text::relative(path, workspace))?;
+            }
+        }
+        out.flush()
     }
+}
+
+/// The status is 1 if some session could not be dealt with.
+pub fn gc(store: &Store) -> anyhow::Result<u8> {
+    let collected = store.collect(Some(&mut Progress::on_terminal()))?;
+    collected.failures.iter().for_each(|failure| say(failure));
+    let [before, after, cap] = [collected.before, collected.after, store.limits.max_size].map(ByteSize);
+    let (expired, archived) = (text::count(collected.expired, "session"), collected.archived);
+    writeln!(
+        std::io::stdout(),
+        "removed the snapshots of {expired} and compressed {archived}: {before} before, {after} now, of {cap}"
+    )?;
+    Ok(u8::from(!collected.failures.is_empty()))
 }

@@ -23,6 +23,11 @@ pub struct Arguments<'a> {
     words: &'a [Vec<u8>],
 }
 
+/// Flags that take no value in any program that we know.
+fn is_switch(name: &[u8]) -> bool {
+    name.starts_with(b"no-") || matches!(name, b"q" | b"quiet" | b"silent" | b"verbose" | b"offline" | b"locked")
+}
+
 impl<'a> Arguments<'a> {
     /// `value_flags` are the flags known to take a value.
     pub fn parse(words: &'a [Vec<u8>], value_flags: &[String]) -> Self {
@@ -59,7 +64,7 @@ impl<'a> Arguments<'a> {
                     continue;
                 }
             }
-            maybe_value = parsed.flags.last().is_some_and(|flag| flag.value.is_none());
+            maybe_value = parsed.flags.last().is_some_and(|flag| flag.value.is_none() && !is_switch(flag.name));
         }
         parsed
     }
@@ -80,10 +85,12 @@ impl<'a> Arguments<'a> {
         // `--dry-run=false` is not a dry run.
         let holds = |flag: &Flag<'a>| match value {
             Some(_) => value_of(flag) == value,
-            None => !matches!(flag.value, Some(b"false" | b"none")),
+            None => !(matches!(flag.value, Some(b"false" | b"none")) || flag.long && value_of(flag) == Some(b"false")),
         };
         self.flags.iter().any(|flag| is_named(flag) && holds(flag))
-            || name.len() > 2 && self.words.iter().any(|word| word == wanted.as_bytes()) && name[1] != b'-'
+            || name.len() > 2
+                && self.words.iter().any(|word| word.strip_suffix(b"=true").unwrap_or(word) == wanted.as_bytes())
+                && name[1] != b'-'
     }
 
     /// The values given to a flag that is known to take one.

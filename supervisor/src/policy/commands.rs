@@ -42,6 +42,10 @@ pub trait CommandFacts {
     fn read(&self, argument: &[u8]) -> Option<Vec<u8>>;
     /// What waits on standard input.
     fn input(&self) -> Option<Vec<u8>>;
+    /// Whether git has a branch or a tag of this name.
+    fn is_git_ref(&self, _name: &[u8]) -> bool {
+        false
+    }
     /// The names of the programs that led to this one.
     fn ancestors(&self) -> &[Vec<u8>];
 }
@@ -78,7 +82,7 @@ impl Subject<'_> {
 
     fn dangerous_word(&self) -> Option<&String> {
         let (commands, program) = (&self.policy.commands, self.invocation.program.as_str());
-        let is_name = |word: &str| program.split('.').next() == Some(word) || program == word;
+        let is_name = |word: &str| program == word || word == "mkfs" && program.starts_with("mkfs.");
         let is_operand = |word: &str| {
             self.arguments.operands.iter().any(|operand| operand.text.eq_ignore_ascii_case(word.as_bytes()))
                 && !is_shell(program)

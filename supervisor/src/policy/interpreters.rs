@@ -45,6 +45,9 @@ pub fn code_of(program: &str, arguments: &[Vec<u8>]) -> Option<Code> {
             b"--" => break,
             b"--version" | b"--help" | b"--test" => return None,
             b"--eval" | b"--print" => has_inline = true,
+            word if word.starts_with(b"--eval=") || word.starts_with(b"--print=") => {
+                return Some(Code::Inline(index - 1));
+            }
             b"--rcfile" | b"--init-file" | b"--require" | b"--import" => index += 1,
             [b'-', b'-', ..] => {}
             [b'-' | b'+', letters @ ..] if !letters.is_empty() => {

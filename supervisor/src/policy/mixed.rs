@@ -117,7 +117,8 @@ mod tests {
     fn objection(format: Format, keys: &[&str], old: &str, new: &str) -> Option<String> {
         let keys = keys.iter().map(|key| WildMatch::new(key)).collect();
         let rule = Rule::block("mixed", "", Permit::Grant);
-        MixedFile { rule, scope: Scope::default(), format, keys, in_place: false }.objection(old.as_bytes(), new.as_bytes())
+        MixedFile { rule, scope: Scope::default(), format, keys, in_place: false }
+            .objection(old.as_bytes(), new.as_bytes())
     }
 
     #[test]

@@ -32,9 +32,7 @@ pub fn loaded_by_loader(arguments: &[Vec<u8>]) -> Option<usize> {
 /// A script's name as users type it: `npm-cli.js` is `npm`.
 fn script_name(path: &[u8]) -> String {
     let name = String::from_utf8_lossy(base_name(path));
-    let stem = ["-cli.js", ".js", ".cjs", ".mjs", ".py", ".rb", ".pl", ".exe"]
-        .iter()
-        .find_map(|suffix| name.strip_suffix(suffix));
+    let stem = ["-cli.js", ".js", ".cjs", ".mjs", ".exe"].iter().find_map(|suffix| name.strip_suffix(suffix));
     stem.unwrap_or(&name).to_owned()
 }
 

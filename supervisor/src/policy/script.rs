@@ -37,6 +37,10 @@ impl CommandFacts for Moved<'_> {
         None
     }
 
+    fn is_git_ref(&self, name: &[u8]) -> bool {
+        self.facts.is_git_ref(name)
+    }
+
     fn ancestors(&self) -> &[Vec<u8>] {
         self.facts.ancestors()
     }

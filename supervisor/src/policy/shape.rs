@@ -1,7 +1,7 @@
 //! The conditions of a command rule.
 
 use std::cell::OnceCell;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use bstr::ByteSlice;
@@ -26,7 +26,7 @@ pub enum Target {
     HomeOrRoot,
     /// A folder that git tracks, or that holds work which is not build output.
     Source,
-    /// A file that exists.
+    /// A file that exists, or a folder that git tracks, unless a branch has the same name.
     File,
 }
 
@@ -114,6 +114,10 @@ impl<'a> Subject<'a> {
         self.fed.get_or_init(|| {
             let facts = self.command.facts;
             let scripts = ["-f", "--file"].into_iter().flat_map(|flag| self.arguments.values_of(flag));
+            let words: Vec<&[u8]> = self.invocation.arguments.iter().flat_map(|word| word.fields()).collect();
+            let includes =
+                words.windows(2).filter(|pair| [&b".read"[..], b"\\i", b"source", b"-init"].contains(&pair[0]));
+            let scripts = scripts.chain(includes.map(|pair| pair[1].trim_end_with(|c| c == ';')));
             let input = self.command.input.map(<[u8]>::to_vec).or_else(|| facts.input());
             bstr::join(";\n", input.into_iter().chain(scripts.take(8).filter_map(|name| facts.read(name))))
         })
@@ -122,7 +126,8 @@ impl<'a> Subject<'a> {
     fn has_sql(&self, wanted: &[sql::Statement]) -> bool {
         let texts = self.invocation.arguments.iter().map(|word| match word.as_slice() {
             [b'-', b'-', rest @ ..] => rest.split_once_str("=").map_or(&[][..], |(_, value)| value),
-            [b'-', _, attached @ ..] => attached,
+            // `-cSQL` and `-eSQL`, also after other letters.
+            [b'-', letters @ ..] => letters.find_byteset("ce").map_or(&[][..], |at| &letters[at + 1..]),
             whole => whole,
         });
         texts.chain([self.fed()]).any(|text| sql::statements(text).iter().any(|found| wanted.contains(found)))
@@ -134,13 +139,16 @@ impl<'a> Subject<'a> {
             b"*" | b".*" => b".",
             _ => operand.strip_suffix(b"*").filter(|folder| folder.ends_with(b"/")).unwrap_or(operand),
         };
-        let (policy, path) = (self.policy, self.command.facts.resolve(operand));
+        let (policy, path) = (self.policy, self.resolve(operand));
         match target {
             Target::HomeOrRoot => {
                 let is_top = path.parent() == Some(Path::new("/")) && !policy.files.is_writable(&path);
                 is_top || paths::within(&policy.files.home, &path)
             }
-            Target::File => self.command.facts.holding(&path, operand) == Holding::File,
+            Target::File => {
+                matches!(self.command.facts.holding(&path, operand), Holding::File | Holding::Tracked)
+                    && !self.command.facts.is_git_ref(operand)
+            }
             Target::Source if policy.is_scratch(&path) => false,
             Target::Source => match self.command.facts.holding(&path, operand) {
                 Holding::Tracked => true,
@@ -150,11 +158,15 @@ impl<'a> Subject<'a> {
         }
     }
 
+    /// From the folder of `-C`, for a program that is known to take one.
+    fn resolve(&self, operand: &[u8]) -> PathBuf {
+        let steps: PathBuf = self.arguments.values_of("-C").chain([operand]).map(paths::path).collect();
+        self.command.facts.resolve(paths::bytes(&steps))
+    }
+
     fn is_in_scratch(&self) -> bool {
-        let folder = bstr::join("/", self.arguments.values_of("-C").chain([&b"."[..]]));
-        let is_led_elsewhere = self.arguments.values_of("-C").count() > 1
-            || ["--git-dir", "--work-tree"].iter().any(|flag| self.arguments.has_flag(flag));
-        !is_led_elsewhere && self.policy.is_scratch(&self.command.facts.resolve(&folder))
+        !["--git-dir", "--work-tree"].iter().any(|flag| self.arguments.has_flag(flag))
+            && self.policy.is_scratch(&self.resolve(b"."))
     }
 }
 
@@ -191,11 +203,21 @@ impl Shape {
         {
             return false;
         }
-        let after = |words: &Vec<WildMatch>| subject.arguments.after_subcommand(words, fits, wary);
+        // All of git's own flags that take a value are listed.
+        let is_lenient = wary && subject.invocation.program != "git";
+        let after = |words: &Vec<WildMatch>| subject.arguments.after_subcommand(words, fits, is_lenient);
         let operands = match self.subcommand.iter().find_map(after) {
             Some(rest) => rest,
             None if self.subcommand.is_empty() => operands,
             None => return false,
+        };
+        // `find` takes its folders first, and the rest are parts of its expression.
+        let paths =
+            subject.invocation.arguments.iter().take_while(|word| !word.starts_with(b"-") || word.len() == 2).count();
+        let is_target = |text: &[u8], target: Target| {
+            (subject.invocation.program != "find"
+                || subject.invocation.arguments[..paths].iter().any(|word| word == text))
+                && subject.is(text, target)
         };
         let given = |flag: &String| subject.arguments.has_flag(flag);
         let enough = |test: &dyn Fn(&[u8]) -> bool| match wary {
@@ -223,7 +245,7 @@ impl Shape {
             && !self.without_regex.iter().any(found)
             && (self.sql.is_empty() || subject.has_sql(&self.sql))
             && (self.paths.is_empty() || enough(&is_in_paths))
-            && self.target.is_none_or(|target| enough(&|text| subject.is(text, target)))
+            && self.target.is_none_or(|target| enough(&|text| is_target(text, target)))
             && (self.any.is_empty() || self.any.iter().any(|shape| shape.matches(subject, operands, wary)))
             && !(self.outside_scratch && subject.is_in_scratch())
     }

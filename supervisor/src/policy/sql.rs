@@ -29,6 +29,7 @@ pub fn statements(text: &[u8]) -> Vec<Statement> {
             (b'-', Some(b'-')) | (b'#', Some(b' ')) => (until("\n"), false),
             // A line for the client, such as `\c other`.
             (b'\\', _) => (until("\n"), false),
+            (b'.', _) if open.len() == 1 && open[0].is_empty() => (until("\n"), false),
             (b'/', Some(b'*')) => (until("*/"), false),
             (b'\'', _) => (until("'"), true),
             (b'"', _) => (until("\""), true),
@@ -95,6 +96,7 @@ mod tests {
             ("delete from a where 1 = 1", DeleteAll),
             ("with x as (delete from a returning *) select * from x where b", DeleteAll),
             ("UPDATE a SET b = (SELECT c FROM d WHERE e), f = 'where'", UpdateAll),
+            (".headers on\nDROP TABLE a;", Drop),
             ("GRANT ALL ON a TO b", Grant),
         ] {
             assert_eq!(statements(text.as_bytes()), [expected], "{text}");

@@ -12,12 +12,12 @@ use super::expand::Variables;
 use super::format::Text;
 use super::source::{MAX_SIZE, Source};
 use super::{Options, Profile, Setting, rules, surroundings};
+use crate::policy::Layer;
 use crate::policy::commands::DANGEROUS_WORD;
 use crate::policy::deletion::MASS_DELETION;
 use crate::policy::files::{DRAFT_SUFFIXES, FilePolicy};
 use crate::policy::hosts::HostPattern;
 use crate::policy::path_set::{PathSet, Pattern};
-use crate::policy::{Layer, Policy};
 use crate::{files, paths, text};
 
 /// Reads the values of one profile, and reports a mistake at its line.
@@ -128,7 +128,7 @@ pub fn compile(sources: &[Source], options: &Options, setting: &Setting<'_>) -> 
         profile.sources.push((source.name.clone(), source.layer));
         if source.layer != Layer::Untrusted {
             add_grants(&mut profile, reader)?;
-            add_command_settings(&mut profile.policy, reader)?;
+            add_command_settings(&mut profile, reader)?;
             add_launch_settings(&mut profile, reader, setting.program)?;
         }
     }
@@ -190,17 +190,29 @@ fn add_grants(profile: &mut Profile, reader: &Reader<'_>) -> anyhow::Result<()> 
     Ok(())
 }
 
-fn add_command_settings(policy: &mut Policy, reader: &Reader<'_>) -> anyhow::Result<()> {
+fn add_command_settings(Profile { policy, notices, .. }: &mut Profile, reader: &Reader<'_>) -> anyhow::Result<()> {
     let (document, commands, deletion) = (&reader.source.document, &mut policy.commands, &mut policy.deletion);
-    for (program, flags) in &document.value_flags {
+    // These two change how every rule reads a command, a locked one too.
+    let is_free = reader.source.layer <= Layer::Machine || !commands.rules.iter().any(|(rule, _)| rule.locked);
+    let has_either = !document.value_flags.is_empty() || !document.deletion.disposable.is_empty();
+    if has_either && !is_free {
+        notices.push(format!(
+            "{}: `value_flags` and `deletion.disposable` are ignored, since the machine locks a command rule",
+            reader.source.name
+        ));
+    }
+    for (program, flags) in document.value_flags.iter().filter(|_| is_free) {
         commands.value_flags.entry(program.clone()).or_default().extend(flags.iter().cloned());
     }
     commands.sandbox_paths =
         reader.named(std::mem::take(&mut commands.sandbox_paths), &document.commands.sandbox_paths, true)?;
     commands.text_programs.extend(rules::wildcards(&document.commands.text_programs));
     deletion.limit = document.deletion.limit.or(deletion.limit);
-    deletion.disposable =
-        reader.named(std::mem::take(&mut deletion.disposable), &document.deletion.disposable, true)?;
+    deletion.disposable = reader.named(
+        std::mem::take(&mut deletion.disposable),
+        if is_free { &document.deletion.disposable } else { &[] },
+        true,
+    )?;
     deletion.cleaners.extend(rules::wildcards(&document.deletion.cleaners));
     Ok(())
 }

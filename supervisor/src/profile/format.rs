@@ -161,6 +161,10 @@ pub struct Launch {
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Undo {
+    /// The cap on all snapshots together, such as `"2 GiB"`. Only in the user's or the machine's `config.toml`.
+    pub max_size: Option<Text>,
+    /// How long snapshots are kept, such as `"30 days"`. Only in the user's or the machine's `config.toml`.
+    pub max_age: Option<Text>,
     /// Folders that undo skips, each with the files of which one must lie beside it.
     pub rebuildable: BTreeMap<String, Vec<String>>,
 }

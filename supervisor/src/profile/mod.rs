@@ -19,6 +19,7 @@ use wildmatch::WildMatch;
 
 use crate::policy::path_set::PathSet;
 use crate::policy::{Layer, Policy};
+use crate::snapshot::store::Limits;
 use crate::state::Places;
 use source::{Source, Sources};
 
@@ -64,6 +65,7 @@ pub struct Profile {
     pub pass: Vec<WildMatch>,
     pub set: BTreeMap<OsString, OsString>,
     pub create: Vec<PathBuf>,
+    pub limits: Limits,
     pub notable: PathSet,
     pub rebuildable: BTreeMap<String, Vec<String>>,
     /// To put before the command's own.
@@ -74,6 +76,33 @@ pub struct Profile {
     pub grants: Vec<(&'static str, String, Layer)>,
 }
 
+fn configurations(places: &Places) -> anyhow::Result<Vec<Source>> {
+    let folders = [(&places.machine, Layer::Machine), (&places.config, Layer::User)].into_iter();
+    folders.filter_map(|(folder, layer)| Source::read(&folder.join("config.toml"), layer).transpose()).collect()
+}
+
+fn limits_in(sources: &[Source]) -> anyhow::Result<Limits> {
+    let mut limits = Limits::default();
+    for source in sources {
+        if let Some(size) = &source.document.undo.max_size {
+            let parsed = size.trim().parse::<bytesize::ByteSize>();
+            limits.max_size =
+                parsed.map_err(|_| source.error(size, "this is no size; write one like \"2 GiB\" or \"500 MB\""))?.0;
+        }
+        if let Some(age) = &source.document.undo.max_age {
+            let parsed = humantime::parse_duration(age.trim());
+            limits.max_age =
+                parsed.map_err(|_| source.error(age, "this is no duration; write one like \"30 days\" or \"12h\""))?;
+        }
+    }
+    Ok(limits)
+}
+
+/// The limits of the snapshot store, which no profile or project has a say in.
+pub fn limits(places: &Places) -> anyhow::Result<Limits> {
+    limits_in(&configurations(places)?)
+}
+
 impl Profile {
     pub fn load(options: &Options, setting: &Setting<'_>) -> anyhow::Result<Self> {
         let mut sources = Sources::new(setting.places, setting.program);
@@ -82,15 +111,26 @@ impl Profile {
             Some(profile) => sources.add_profile(profile, setting.current_folder, Layer::User)?,
             None => sources.add_picked()?,
         }
-        for (folder, layer) in [(&setting.places.machine, Layer::Machine), (&setting.places.config, Layer::User)] {
-            sources.add_configuration(Source::read(&folder.join("config.toml"), layer)?)?;
-        }
+        let configurations = configurations(setting.places)?;
+        let (limits, names) = (
+            limits_in(&configurations)?,
+            configurations.iter().map(|source| source.name.clone()).collect::<Vec<String>>(),
+        );
+        configurations.into_iter().try_for_each(|source| sources.add_configuration(Some(source)))?;
         options.shield.iter().try_for_each(|name| sources.add_shield(name, true))?;
         let project = project::read(setting.places, setting.workspace)?;
         let is_ignored =
             project.as_ref().is_some_and(|file| file.layer == Layer::Untrusted && !project::loosening(file).is_empty());
         sources.add_configuration(project)?;
-        let mut profile = compile::compile(&sources.list, options, setting)?;
+        // They hold for the whole store, so one workspace or profile must not set them.
+        for source in sources.list.iter().filter(|source| !names.contains(&source.name)) {
+            if let Some(limit) = source.document.undo.max_size.as_ref().or(source.document.undo.max_age.as_ref()) {
+                return Err(
+                    source.error(limit, "this holds for all sessions; move it to ~/.config/supervise/config.toml")
+                );
+            }
+        }
+        let mut profile = Self { limits, ..compile::compile(&sources.list, options, setting)? };
         if is_ignored {
             profile
                 .notices

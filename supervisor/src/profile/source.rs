@@ -103,8 +103,9 @@ impl<'a> Sources<'a> {
     /// Adds the profile that has the command's name, else `default`.
     pub fn add_picked(&mut self) -> anyhow::Result<()> {
         let is_agent = supervise_profiles::AGENTS.iter().any(|(agent, _)| *agent == self.command);
-        let name = if is_agent || self.file_named(&self.command).is_some() { &self.command } else { "default" };
-        let source = self.named(name)?;
+        let name =
+            if is_agent || self.file_named(&self.command, Layer::User).is_some() { &self.command } else { "default" };
+        let source = self.named(name, Layer::User)?;
         self.add_inheriting(source)
     }
 
@@ -115,7 +116,7 @@ impl<'a> Sources<'a> {
                 reference.strip_prefix("~/").map_or_else(|| folder.join(reference), |rest| self.places.home.join(rest));
             Source::read(&path, layer)?.with_context(|| format!("the profile {} does not exist", text::path(&path)))?
         } else {
-            self.named(reference)?
+            self.named(reference, layer)?
         };
         self.add_inheriting(source)
     }
@@ -169,13 +170,15 @@ impl<'a> Sources<'a> {
     }
 
     /// A profile that shadows another of its name finds that one when it extends the name.
-    fn file_named(&self, name: &str) -> Option<(PathBuf, Layer)> {
+    fn file_named(&self, name: &str, asker: Layer) -> Option<(PathBuf, Layer)> {
         let files = folders(self.places).map(|(folder, layer)| (folder.join(format!("{name}.toml")), layer));
-        files.into_iter().find(|(path, _)| !self.open.contains(&text::path(path)) && path.symlink_metadata().is_ok())
+        // A user's file must not stand in for one that holds the machine's locked rules.
+        let mut files = files.into_iter().filter(|(_, layer)| asker != Layer::Machine || *layer == Layer::Machine);
+        files.find(|(path, _)| !self.open.contains(&text::path(path)) && path.symlink_metadata().is_ok())
     }
 
-    fn named(&self, name: &str) -> anyhow::Result<Source> {
-        if let Some((path, layer)) = self.file_named(name) {
+    fn named(&self, name: &str, asker: Layer) -> anyhow::Result<Source> {
+        if let Some((path, layer)) = self.file_named(name, asker) {
             return Source::read(&path, layer)?.with_context(|| format!("{} leads nowhere", text::path(&path)));
         }
         let Some(content) = supervise_profiles::find(name) else {

@@ -9,6 +9,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use nix::errno::Errno;
@@ -28,9 +29,11 @@ use crate::confine::{Reads, landlock};
 use crate::policy::Rule;
 use crate::policy::files::FilePolicy;
 use crate::profile::{Options, Profile, Setting};
+use crate::progress::Progress;
 use crate::repository::Repository;
+use crate::snapshot::store::Store;
 use crate::snapshot::{self, Rebuildable, Recorder};
-use crate::state::{Places, SessionFolder};
+use crate::state::{Places, Record, SessionFolder};
 use crate::sys::launch::{self, Plan};
 use crate::{files, net, sys, text};
 
@@ -103,7 +106,11 @@ pub fn run(request: &Request<'_>) -> anyhow::Result<u8> {
     let mut words: Vec<Vec<u8>> = request.command.iter().map(|word| word.as_bytes().to_vec()).collect();
     words.splice(1..1, profile.arguments.iter().map(|argument| argument.clone().into_bytes()));
     let command_line = text::shorten(&text::command_line(&words), 1000);
-    let folder = SessionFolder::create(request.places, request.workspace, command_line.clone(), None)?;
+    // A name that JSON cannot hold only means that nobody removes the folder after a kill.
+    let record =
+        Record { temp: temp.0.to_str().map(PathBuf::from), ..Record::new(request.workspace, command_line.clone()) };
+    let folder = SessionFolder::create(request.places, record)?;
+    let store = Store { places: request.places.clone(), limits: profile.limits };
     let layers = landlock::build(kernel, &profile.policy, request.reads, &folder.path)?;
     let proxy = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen on loopback for the proxy")?;
     let environment = environment(&profile, &temp.0, &proxy)?;
@@ -125,7 +132,8 @@ pub fn run(request: &Request<'_>) -> anyhow::Result<u8> {
     };
     mark("start", command_line).context("cannot write the audit trail")?;
     net::proxy::start(session.clone(), proxy)?;
-    let recorder = Recorder::create(&folder.path)?;
+    let recorder = Recorder::create(&store, &folder)?;
+    keep_house(store.clone())?;
     let outside = Outside::start(layers.loose)?;
     let broker = Broker::new(session.clone(), recorder, Rebuildable::new(profile.rebuildable), repository, outside)?;
 
@@ -171,10 +179,16 @@ pub fn run(request: &Request<'_>) -> anyhow::Result<u8> {
         }
         None => ending,
     };
-    let changes = broker.close().context("the broker does not answer").and_then(|recorder| snapshot::finish(&recorder));
+    let changes = broker
+        .close()
+        .context("the broker does not answer")
+        .and_then(|mut recorder| snapshot::finish(&mut recorder, &store, &folder, true));
     let _ = mark("end", format!("exit status {status}"));
     summary::print(&session, changes, &profile.notable, request.quiet && exec_error.is_none());
     drop(temp);
+    // Without these, `gc` and the next session do the same.
+    let _ = folder.mark_ended();
+    let _ = store.is_collection_due().then(|| store.collect(None));
     signals::end_as_interrupted(&session, status);
     Ok(status)
 }
@@ -184,6 +198,17 @@ fn find(name: &OsString) -> Option<PathBuf> {
         true => Some(name.into()),
         false => files::find_program(name, &std::env::var_os("PATH").unwrap_or("/usr/local/bin:/usr/bin:/bin".into())),
     }
+}
+
+/// Archives earlier sessions while this one runs. It may be cut off at any point.
+fn keep_house(store: Store) -> std::io::Result<()> {
+    const DELAY: Duration = Duration::from_secs(5);
+    let work = move || {
+        thread::sleep(DELAY);
+        let _ = sys::process::lower_own_priority();
+        let _ = store.collect(Some(&mut Progress::hidden()));
+    };
+    thread::Builder::new().spawn(work).map(drop)
 }
 
 fn is_bare_script(program: &Path) -> bool {

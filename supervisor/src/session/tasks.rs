@@ -10,6 +10,7 @@ use nix::unistd::Pid;
 use rustc_hash::FxHashMap;
 
 use crate::policy::script::Watch;
+use crate::snapshot::Author;
 use crate::sys::fs::FileId;
 use crate::sys::process;
 
@@ -22,6 +23,10 @@ pub struct Image {
     pub ancestors: Vec<Vec<u8>>,
     /// What the shell text of those programs, and its own, may yet start.
     pub watches: Vec<Arc<Watch>>,
+    /// Whose checkpoint its changes belong to.
+    pub author: Arc<Author>,
+    /// It is a shell that the agent gave a command to, or lies below one. What it starts is part of that command.
+    pub in_command: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -50,6 +55,7 @@ struct Thread {
 
 pub struct Tasks {
     tracer: Pid,
+    root: Pid,
     threads: FxHashMap<Pid, Thread>,
     processes: FxHashMap<Pid, Caller>,
     /// The session is being killed, so each new task is too.
@@ -92,6 +98,7 @@ impl Default for Tasks {
     fn default() -> Self {
         Self {
             tracer: Pid::from_raw(-1),
+            root: Pid::from_raw(-1),
             threads: FxHashMap::default(),
             processes: FxHashMap::default(),
             doomed: false,
@@ -102,7 +109,7 @@ impl Default for Tasks {
 impl Tasks {
     /// Call it on the tracer's thread.
     pub fn begin(&mut self, root: Pid, image: Image) {
-        self.tracer = nix::unistd::gettid();
+        (self.tracer, self.root) = (nix::unistd::gettid(), root);
         self.add(root, Some(Arc::new(image)));
     }
 
@@ -140,6 +147,10 @@ impl Tasks {
 
     pub fn caller(&self, tid: Pid) -> Option<Caller> {
         self.processes.get(&self.threads.get(&tid)?.pid).cloned()
+    }
+
+    pub fn is_root(&self, pid: Pid) -> bool {
+        pid == self.root
     }
 
     pub fn processes(&self) -> Vec<Pid> {

@@ -1,26 +1,38 @@
-//! The files of one session's snapshots. `docs/undo.md` describes the format.
+//! The files of one session's snapshots.
 
-use std::collections::BTreeMap;
+use std::cell::OnceCell;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::Kind;
+use super::archive::Archive;
 use super::tree::Print;
 use crate::sys::fs::Stat;
 use crate::{paths, state, text};
 
-const VERSION: u32 = 1;
+pub const VERSION: u32 = 1;
 pub const SAVED: &str = "saved.jsonl";
+pub const CHECKPOINTS: &str = "checkpoints.jsonl";
 pub const PACK: &str = "pack";
 const LEFT: &str = "left.jsonl";
 
+/// Where the bytes of a file were first put.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Content {
+    pub store: String,
+    pub offset: u64,
+    pub size: u64,
+}
+
 /// What was at a path.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "lowercase")]
 pub enum Image {
     Absent {
@@ -30,10 +42,10 @@ pub enum Image {
     },
     File {
         mode: u32,
-        /// The file in the session's folder that holds the content.
-        store: String,
-        offset: u64,
-        size: u64,
+        content: Content,
+        /// Only for a file with several names.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        inode: Option<u64>,
     },
     Folder {
         mode: u32,
@@ -47,9 +59,15 @@ pub enum Image {
     },
     /// A socket or a device, which cannot be made again.
     Other,
+    /// One of many versions of a file, which was not kept. Never a path's first.
+    Skipped,
 }
 
 impl Image {
+    pub fn of_file(stat: &Stat, content: Content) -> Self {
+        Self::File { mode: stat.permissions(), content, inode: (stat.links > 1).then_some(stat.id.inode) }
+    }
+
     /// For anything but a regular file.
     pub fn of_special(stat: &Stat, target: impl FnOnce() -> nix::Result<OsString>) -> nix::Result<Self> {
         Ok(match stat.kind() {
@@ -59,63 +77,164 @@ impl Image {
             _ => Self::Other,
         })
     }
+
+    pub fn is_absent(&self) -> bool {
+        matches!(self, Self::Absent { .. })
+    }
+}
+
+/// A path just before its first change in a checkpoint.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Version {
+    pub checkpoint: u32,
+    /// Microseconds since the epoch.
+    pub time: u64,
+    pub state: Image,
+}
+
+/// How the session left a path.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Left {
+    pub state: Print,
+    /// None if it is as it was, or is not the session's.
+    pub change: Option<Kind>,
+    /// A program outside put this file there while the session ran.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub foreign: bool,
+    /// Kept for `diff`, where there was room.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub content: Option<Content>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub number: u32,
+    pub time: String,
+    pub command: String,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Line<T> {
-    v: u32,
+struct AtPath<T> {
     #[serde(with = "paths::json")]
     path: PathBuf,
-    state: T,
+    entry: T,
 }
 
-pub fn line<T: Serialize>(path: PathBuf, state: T) -> io::Result<Vec<u8>> {
-    let mut line = serde_json::to_vec(&Line { v: VERSION, path, state })?;
+/// Each line has the version of the format.
+pub fn line<T: Serialize>(record: &T) -> io::Result<Vec<u8>> {
+    let mut line = format!("{{\"v\":{VERSION},").into_bytes();
+    line.extend(&serde_json::to_vec(record)?[1..]);
     line.push(b'\n');
     Ok(line)
 }
 
+pub fn line_at<T: Serialize>(path: &Path, entry: T) -> io::Result<Vec<u8>> {
+    line(&AtPath { path: path.to_owned(), entry })
+}
+
 pub struct Journal {
-    folder: PathBuf,
-    /// Sorted so that a folder comes just before what it holds.
-    pub saved: BTreeMap<PathBuf, Image>,
+    pub folder: PathBuf,
+    /// Sorted so that a folder comes just before what it holds. No list is empty.
+    pub saved: Vec<(PathBuf, Vec<Version>)>,
+    pack: Option<File>,
+    archive: OnceCell<Archive>,
 }
 
 impl Journal {
     pub fn read(folder: &Path) -> anyhow::Result<Self> {
-        Ok(Self { folder: folder.to_owned(), saved: read_lines(&folder.join(SAVED))?.unwrap_or_default() })
+        let mut lines: Vec<AtPath<Version>> = read_lines(&folder.join(SAVED))?.unwrap_or_default();
+        lines.sort_by(|a, b| paths::order(&a.path, &b.path));
+        let mut saved: Vec<(PathBuf, Vec<Version>)> = Vec::new();
+        for AtPath { path, entry } in lines {
+            match saved.last_mut().filter(|(last, _)| paths::bytes(last) == paths::bytes(&path)) {
+                Some((_, versions)) => versions.push(entry),
+                None => saved.push((path, vec![entry])),
+            }
+        }
+        Ok(Self {
+            folder: folder.to_owned(),
+            saved,
+            pack: File::open(folder.join(PACK)).ok(),
+            archive: OnceCell::new(),
+        })
     }
 
-    /// `None` if the session was killed before it could tell.
-    pub fn left(&self) -> anyhow::Result<Option<BTreeMap<PathBuf, Print>>> {
-        read_lines(&self.folder.join(LEFT))
+    pub fn versions(&self, path: &Path) -> Option<&[Version]> {
+        self.saved.binary_search_by(|(known, _)| paths::order(known, path)).ok().map(|index| &self.saved[index].1[..])
     }
 
-    /// For a session that left everything as it was.
-    pub fn discard(&self) -> io::Result<()> {
-        let stores = self.saved.values().filter_map(|image| match image {
-            Image::File { store, .. } if store != PACK => Some(store.as_str()),
+    pub fn checkpoints(&self) -> anyhow::Result<Vec<Checkpoint>> {
+        Ok(read_lines(&self.folder.join(CHECKPOINTS))?.unwrap_or_default())
+    }
+
+    /// In the order of `saved`. `None` if the session runs, or was killed before it could tell.
+    pub fn left(&self) -> anyhow::Result<Option<Vec<Left>>> {
+        let Some(lines) = read_lines::<AtPath<Left>>(&self.folder.join(LEFT))? else { return Ok(None) };
+        let is_whole =
+            lines.iter().map(|line| paths::bytes(&line.path)).eq(self.saved.iter().map(|(path, _)| paths::bytes(path)));
+        ensure!(is_whole, "the records in {} do not agree", text::path(&self.folder));
+        Ok(Some(lines.into_iter().map(|line| line.entry).collect()))
+    }
+
+    /// All of it or none: a part would pass for the whole.
+    pub fn write_left(&self, left: &[Left]) -> io::Result<()> {
+        let draft = self.folder.join("left.part");
+        let mut writer = BufWriter::new(state::private_file(&draft)?);
+        for ((path, _), left) in self.saved.iter().zip(left) {
+            writer.write_all(&line_at(path, left)?)?;
+        }
+        writer.flush()?;
+        std::fs::rename(draft, self.folder.join(LEFT))
+    }
+
+    /// Every content that a record names, with its path and its checkpoint. What the session left has none.
+    pub fn contents<'a>(&'a self, left: &'a [Left]) -> Vec<(Option<u32>, &'a Path, u32, &'a Content)> {
+        let before = self.saved.iter().flat_map(|(path, versions)| {
+            versions.iter().filter_map(move |version| match &version.state {
+                Image::File { mode, content, .. } => Some((Some(version.checkpoint), path.as_path(), *mode, content)),
+                _ => None,
+            })
+        });
+        let after = self.saved.iter().zip(left).filter_map(|((path, _), left)| match left.state {
+            Print::File { mode, .. } => Some((None, path.as_path(), mode, left.content.as_ref()?)),
             _ => None,
         });
-        [SAVED, PACK].into_iter().chain(stores).try_for_each(|name| std::fs::remove_file(self.folder.join(name)))
+        before.chain(after).collect()
     }
 
-    pub fn content(&self, store: &str, offset: u64, size: u64) -> io::Result<io::Take<File>> {
-        let mut file = File::open(self.folder.join(store))?;
-        if file.metadata()?.len() < offset + size {
-            return Err(io::Error::other("its saved content is incomplete"));
+    /// Writes the bytes to `out`, in constant memory, from where they were first put or from the git repository.
+    pub fn copy(&self, content: &Content, out: &mut impl Write) -> io::Result<()> {
+        let incomplete = || io::Error::other("its saved content is incomplete");
+        if let Some(pack) = self.pack.as_ref().filter(|_| content.store == PACK && content.size <= super::INLINE_SIZE) {
+            let mut bytes = vec![0; content.size as usize];
+            pack.read_exact_at(&mut bytes, content.offset).map_err(|_| incomplete())?;
+            return out.write_all(&bytes);
         }
-        file.seek(SeekFrom::Start(offset))?;
-        Ok(file.take(size))
+        let copied = match File::open(self.folder.join(&content.store)) {
+            Ok(mut file) => {
+                file.seek(SeekFrom::Start(content.offset)).and_then(|_| io::copy(&mut file.take(content.size), out))?
+            }
+            Err(_) => match self.archive.get() {
+                Some(archive) => archive.copy(content, out)?,
+                None => Archive::open(&self.folder)
+                    .and_then(|opened| self.archive.get_or_init(|| opened).copy(content, out))?,
+            },
+        };
+        if copied == content.size { Ok(()) } else { Err(incomplete()) }
+    }
+
+    pub fn bytes(&self, content: &Content) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.copy(content, &mut bytes).map(|()| bytes)
     }
 }
 
-fn read_lines<T: DeserializeOwned>(path: &Path) -> anyhow::Result<Option<BTreeMap<PathBuf, T>>> {
+fn read_lines<T: DeserializeOwned>(path: &Path) -> anyhow::Result<Option<Vec<T>>> {
     let mut reader = match File::open(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
         other => BufReader::new(other.with_context(|| format!("cannot read {}", text::path(path)))?),
     };
-    let (mut states, mut bytes) = (BTreeMap::new(), Vec::new());
+    let (mut records, mut bytes, ours) = (Vec::new(), Vec::new(), format!("{{\"v\":{VERSION},"));
     for number in 1.. {
         bytes.clear();
         reader.read_until(b'\n', &mut bytes)?;
@@ -123,21 +242,13 @@ fn read_lines<T: DeserializeOwned>(path: &Path) -> anyhow::Result<Option<BTreeMa
         if !bytes.ends_with(b"\n") {
             break;
         }
-        let line: Line<T> = serde_json::from_slice(&bytes)
-            .with_context(|| format!("{}:{number}: the record is damaged", text::path(path)))?;
-        ensure!(line.v <= VERSION, "a newer supervise wrote {}", text::path(path));
-        states.entry(line.path).or_insert(line.state);
+        let place = || format!("{}:{number}", text::path(path));
+        ensure!(
+            bytes.starts_with(ours.as_bytes()),
+            "{}: the record is damaged, or a newer supervise wrote it",
+            place()
+        );
+        records.push(serde_json::from_slice(&bytes).with_context(|| format!("{}: the record is damaged", place()))?);
     }
-    Ok(Some(states))
-}
-
-/// All of it or none: a part would pass for the whole.
-pub fn write_left(folder: &Path, left: Vec<(&Path, Print)>) -> io::Result<()> {
-    let draft = folder.join("left.part");
-    let mut writer = BufWriter::new(state::private_file(&draft)?);
-    for (path, print) in left {
-        writer.write_all(&line(path.to_owned(), print)?)?;
-    }
-    writer.flush()?;
-    std::fs::rename(draft, folder.join(LEFT))
+    Ok(Some(records))
 }

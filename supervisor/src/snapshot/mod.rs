@@ -1,21 +1,29 @@
-//! The old state of what a session changes, and the way back to it.
+//! The old state of what a session changes, and the way back to it. `docs/undo.md` describes the format.
 
+mod archive;
+pub mod diff;
 mod finish;
-mod journal;
+pub mod journal;
+pub mod plan;
 mod rebuildable;
 mod recorder;
+mod restore;
+mod space;
+pub mod store;
 mod tree;
-pub mod undo;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
 
 pub use finish::finish;
 pub use journal::Image;
 pub use rebuildable::{Coverage, Rebuildable};
-pub use recorder::{INLINE_SIZE, Recorder};
+pub use recorder::{INLINE_SIZE, LargeCopy, Recorder};
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Kind {
     Created,
     Modified,
@@ -37,13 +45,23 @@ pub struct Change {
     pub kind: Kind,
 }
 
-/// The `.git` folder that `path` is, or lies in.
-pub fn git_folder_of(path: &Path) -> Option<&Path> {
-    path.ancestors().filter(|folder| crate::paths::name(folder) == b".git").last()
+/// The agent, or a command that it started. Its first change opens a checkpoint, and so does its first after each
+/// command that it starts in turn.
+#[derive(Debug, Default)]
+pub struct Author {
+    pub command: String,
+    pub program: String,
+    pub has_checkpoint: AtomicBool,
+    pub has_started_commands: AtomicBool,
 }
 
-pub fn may_have_changes(folder: &Path) -> bool {
-    folder.join(journal::SAVED).metadata().is_ok_and(|saved| saved.len() > 0)
+/// The `.git` folder that `path` is, or lies in.
+pub fn git_folder_of(path: &Path) -> Option<&Path> {
+    let whole = crate::paths::bytes(path);
+    let end = bstr::ByteSlice::find(whole, "/.git/")
+        .map(|start| start + 5)
+        .or(whole.ends_with(b"/.git").then_some(whole.len()))?;
+    Some(crate::paths::path(&whole[..end]))
 }
 
 pub fn is_git_index(path: &Path) -> bool {

@@ -1,59 +1,136 @@
-//! Saves the state of a path before its first change. Nothing here compresses or syncs.
+//! Saves the state of a path before its first change in each checkpoint. Nothing here compresses or syncs.
 
 use std::fs::{File, Permissions};
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Context;
 use rustc_hash::{FxHashMap, FxHashSet};
+use xxhash_rust::xxh3::xxh3_64;
 
-use super::journal::{self, Image};
+use super::Author;
+use super::journal::{self, Checkpoint, Content, Image, Version};
+use super::space::Space;
+use super::store::Store;
+use crate::state::{self, SessionFolder};
 use crate::sys::fs::{FileId, Stat};
-use crate::{files, paths, state};
+use crate::{files, paths};
 
 /// Files up to this size go into one pack, at once. A larger one gets a file of its own.
 pub const INLINE_SIZE: u64 = 1 << 20;
-
 const MAX_INDEXES: usize = 256;
+/// A file that a loop rewrites keeps this many versions, and after that one in each [`PAUSE`].
+const CLOSE_VERSIONS: u32 = 8;
+const PAUSE: Duration = Duration::from_secs(2);
+const TINY_SIZE: u64 = 256;
+/// For the later versions of one path. Its first is always kept.
+const MAX_LATER_BYTES: u64 = 64 << 20;
+
+struct History {
+    checkpoint: u32,
+    was_absent: bool,
+    records: u32,
+    later_bytes: u64,
+    kept_at: Instant,
+}
 
 pub struct Recorder {
     folder: PathBuf,
+    pub(super) space: Arc<Space>,
     journal: (File, u64),
+    checkpoints: (File, u64),
     pack: (File, u64),
-    /// Each path that is saved, and whether nothing was there.
-    saved: FxHashMap<Vec<u8>, bool>,
+    checkpoint: u32,
+    saved: FxHashMap<Vec<u8>, History>,
+    /// By hash: where in the pack such content lies.
+    packed: FxHashMap<u64, Content>,
+    later_bytes: u64,
     /// The files that the session changed, moved or made at saved paths.
     touched: FxHashSet<FileId>,
     indexes: FxHashMap<PathBuf, Arc<OwnedFd>>,
 }
 
+/// A large file that is to be saved, with no lock held.
+pub struct LargeCopy {
+    folder: PathBuf,
+    space: Arc<Space>,
+    /// How many records the path had when the copy was asked for.
+    records: u32,
+}
+
 impl Recorder {
-    pub fn create(folder: &Path) -> anyhow::Result<Self> {
-        let create = |name: &str| state::private_file(&folder.join(name)).context("cannot start the snapshots");
-        let (journal, pack) = ((create(journal::SAVED)?, 0), (create(journal::PACK)?, 0));
-        Ok(Self {
-            folder: folder.to_owned(),
-            journal,
-            pack,
-            saved: FxHashMap::default(),
-            touched: FxHashSet::default(),
-            indexes: FxHashMap::default(),
-        })
+    /// Call it on a thread that is not confined.
+    pub fn create(store: &Store, session: &SessionFolder) -> anyhow::Result<Self> {
+        let folder = session.snapshots();
+        let create = || -> io::Result<Self> {
+            state::private_folder(&folder)?;
+            let file = |name: &str| state::private_file(&folder.join(name)).map(|file| (file, 0));
+            Ok(Self {
+                space: Arc::new(Space::start(store.clone(), folder.clone())?),
+                journal: file(journal::SAVED)?,
+                checkpoints: file(journal::CHECKPOINTS)?,
+                pack: file(journal::PACK)
+                    .and_then(|_| File::options().read(true).write(true).open(folder.join(journal::PACK)))
+                    .map(|file| (file, 0))?,
+                folder: folder.clone(),
+                checkpoint: 0,
+                saved: FxHashMap::default(),
+                packed: FxHashMap::default(),
+                later_bytes: 0,
+                touched: FxHashSet::default(),
+                indexes: FxHashMap::default(),
+            })
+        };
+        create().context("cannot start the snapshots")
     }
 
     pub fn folder(&self) -> &Path {
         &self.folder
     }
 
+    /// Before each change: opens a checkpoint, if this is the first change of a command.
+    pub fn enter(&mut self, author: &Author) -> io::Result<()> {
+        if self.checkpoint > 0 && author.has_checkpoint.load(Ordering::Relaxed) {
+            return Ok(());
+        }
+        let command = match author.has_started_commands.load(Ordering::Relaxed) {
+            true => format!("(edits by {} itself)", author.program),
+            false => author.command.clone(),
+        };
+        let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+        let line = journal::line(&Checkpoint { number: self.checkpoint + 1, time, command })?;
+        self.space.take(line.len() as u64)?;
+        files::append_whole(&self.checkpoints.0, &mut self.checkpoints.1, &line)?;
+        self.checkpoint += 1;
+        author.has_checkpoint.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Whether `path` is saved for this checkpoint.
     pub fn has(&self, path: &Path) -> bool {
+        self.saved.get(paths::bytes(path)).is_some_and(|history| history.checkpoint == self.checkpoint)
+    }
+
+    /// Whether it is saved for any.
+    pub fn knows(&self, path: &Path) -> bool {
         self.saved.contains_key(paths::bytes(path))
     }
 
     pub fn was_absent(&self, path: &Path) -> bool {
-        self.saved.get(paths::bytes(path)) == Some(&true)
+        self.saved.get(paths::bytes(path)).is_some_and(|history| history.was_absent)
+    }
+
+    /// Whether this version of a file is worth its room. Later versions never take more than a quarter of the store.
+    pub fn wants(&self, path: &Path, size: u64, is_deleted: bool) -> bool {
+        let Some(history) = self.saved.get(paths::bytes(path)) else { return true };
+        let is_looping = size > TINY_SIZE && history.records >= CLOSE_VERSIONS && history.kept_at.elapsed() < PAUSE;
+        let is_costly = history.later_bytes + size > MAX_LATER_BYTES;
+        (is_deleted || !is_looping && !is_costly) && self.later_bytes + size <= self.space.limit() / 4
     }
 
     pub fn touch(&mut self, file: FileId) {
@@ -66,10 +143,8 @@ impl Recorder {
 
     /// Keeps hold of the git index that the session has just put at `path`.
     pub fn hold_index(&mut self, path: &Path, handle: Arc<OwnedFd>) {
-        if self.has(path)
-            && !self.was_absent(path)
-            && (self.indexes.len() < MAX_INDEXES || self.indexes.contains_key(path))
-        {
+        let has_room = self.indexes.len() < MAX_INDEXES || self.indexes.contains_key(path);
+        if self.knows(path) && !self.was_absent(path) && has_room {
             self.indexes.insert(path.to_owned(), handle);
         }
     }
@@ -80,46 +155,90 @@ impl Recorder {
 
     /// Keeps content that was refused after its writer had gone, and returns where.
     pub fn keep_refused(&self, content: &[u8]) -> io::Result<PathBuf> {
-        let path = self.folder.join(format!("refused-{:016x}", xxhash_rust::xxh3::xxh3_64(content)));
+        let path = self.folder.join(format!("refused-{:016x}", xxh3_64(content)));
         if !path.exists() {
+            self.space.take(content.len() as u64)?;
             io::Write::write_all(&mut state::private_file(&path)?, content)?;
         }
         Ok(path)
     }
 
-    pub fn record(&mut self, path: &Path, image: &Image) -> io::Result<()> {
-        files::append_whole(&self.journal.0, &mut self.journal.1, &journal::line(path.to_owned(), image)?)?;
-        self.saved.insert(paths::bytes(path).to_vec(), matches!(image, Image::Absent { .. }));
+    pub fn record(&mut self, path: &Path, image: Image) -> io::Result<()> {
+        let (was_absent, is_kept) = (image.is_absent(), image != Image::Skipped);
+        let size = if let Image::File { content, .. } = &image { content.size } else { 0 };
+        let time = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros() as u64;
+        let line = journal::line_at(path, Version { checkpoint: self.checkpoint, time, state: image })?;
+        // The rest is for the line that will tell how the session left it.
+        self.space.take(3 * line.len() as u64)?;
+        files::append_whole(&self.journal.0, &mut self.journal.1, &line)?;
+        let first = History { checkpoint: 0, was_absent, records: 0, later_bytes: 0, kept_at: Instant::now() };
+        let history = self.saved.entry(paths::bytes(path).to_vec()).or_insert(first);
+        if history.records > 0 && is_kept {
+            (history.later_bytes, history.kept_at) = (history.later_bytes + size, Instant::now());
+            self.later_bytes += size;
+        }
+        (history.checkpoint, history.records) = (self.checkpoint, history.records + 1);
         Ok(())
     }
 
     pub fn record_file(&mut self, path: &Path, file: &File, stat: &Stat) -> io::Result<()> {
         if stat.size > INLINE_SIZE {
-            return self.record(path, &Self::copy_large(&self.folder, file, stat)?);
+            let content = self.large_copy(path).make(file, stat)?;
+            return self.record(path, Image::of_file(stat, content));
         }
         // Only as much as it had: another program may be appending without end.
-        let mut content = Vec::with_capacity(stat.size as usize);
-        file.take(stat.size).read_to_end(&mut content)?;
-        let (offset, size) = (self.pack.1, content.len() as u64);
-        files::append_whole(&self.pack.0, &mut self.pack.1, &content)?;
-        self.record(path, &Image::File { mode: stat.permissions(), store: journal::PACK.to_owned(), offset, size })
+        let mut bytes = Vec::with_capacity(stat.size as usize);
+        file.take(stat.size).read_to_end(&mut bytes)?;
+        let content = self.add_to_pack(&bytes, true)?;
+        self.record(path, Image::of_file(stat, content))
     }
 
-    /// The slow half of saving a large file, which needs no lock.
-    pub fn copy_large(folder: &Path, file: &File, stat: &Stat) -> io::Result<Image> {
-        let mut copy = tempfile::Builder::new().prefix("large-").tempfile_in(folder)?;
-        // The broker may be creating a file under the session's umask just now.
-        copy.as_file().set_permissions(Permissions::from_mode(0o600))?;
-        let size = io::copy(&mut file.take(stat.size), copy.as_file_mut())?;
-        let store = String::from_utf8_lossy(paths::name(&copy.keep()?.1)).into_owned();
-        Ok(Image::File { mode: stat.permissions(), store, offset: 0, size })
-    }
-
-    /// Records a copy that [`Self::copy_large`] made, unless another call saved the path meanwhile.
-    pub fn adopt(&mut self, path: &Path, image: &Image) -> io::Result<()> {
-        match image {
-            Image::File { store, .. } if self.has(path) => std::fs::remove_file(self.folder.join(store)),
-            _ => self.record(path, image),
+    /// Content that is not `needed` never pushes an older session out.
+    pub(super) fn add_to_pack(&mut self, bytes: &[u8], needed: bool) -> io::Result<Content> {
+        let (hash, size) = (xxh3_64(bytes), bytes.len() as u64);
+        // Compared in full, since a session could forge a collision.
+        let is_same = |known: &&Content| {
+            let mut packed = vec![0; bytes.len()];
+            known.size == size && self.pack.0.read_exact_at(&mut packed, known.offset).is_ok() && packed == bytes
+        };
+        if let Some(known) = self.packed.get(&hash).filter(is_same) {
+            return Ok(known.clone());
         }
+        if needed { self.space.take(size) } else { self.space.take_if_free(size) }?;
+        let content = Content { store: journal::PACK.to_owned(), offset: self.pack.1, size };
+        files::append_whole(&self.pack.0, &mut self.pack.1, bytes)?;
+        self.packed.insert(hash, content.clone());
+        Ok(content)
+    }
+
+    pub fn large_copy(&self, path: &Path) -> LargeCopy {
+        LargeCopy { folder: self.folder.clone(), space: self.space.clone(), records: self.records(path) }
+    }
+
+    fn records(&self, path: &Path) -> u32 {
+        self.saved.get(paths::bytes(path)).map_or(0, |history| history.records)
+    }
+
+    /// Records the copy, unless another call has saved the path meanwhile and may have changed it since.
+    pub fn adopt(&mut self, path: &Path, stat: &Stat, copy: &LargeCopy, content: Content) -> io::Result<()> {
+        if self.records(path) == copy.records {
+            return self.record(path, Image::of_file(stat, content));
+        }
+        self.space.give_back(content.size);
+        std::fs::remove_file(self.folder.join(content.store))
+    }
+}
+
+impl LargeCopy {
+    pub fn make(&self, file: &File, stat: &Stat) -> io::Result<Content> {
+        let copy = || -> io::Result<Content> {
+            let mut copy = tempfile::Builder::new().prefix("large-").tempfile_in(&self.folder)?;
+            // The broker may be creating a file under the session's umask just now.
+            copy.as_file().set_permissions(Permissions::from_mode(0o600))?;
+            let size = io::copy(&mut file.take(stat.size), copy.as_file_mut())?;
+            Ok(Content { store: String::from_utf8_lossy(paths::name(&copy.keep()?.1)).into_owned(), offset: 0, size })
+        };
+        self.space.take(stat.size)?;
+        copy().inspect_err(|_| self.space.give_back(stat.size))
     }
 }

@@ -2,22 +2,23 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, OFlag, readlinkat};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_128};
 
-use super::journal::{Image, Journal};
-use crate::sys::fs::{Stat, open_exact, open_own, set_mode, stat};
+use super::journal::{Content, Image, Journal};
+use crate::sys::fs::{FileId, Stat, handle_path, open_exact, open_own, set_mode, stat};
 use crate::{paths, text};
 
 /// A larger file is known by its size and time, so that a session's end does not wait for it.
-const HASHED_SIZE: u64 = 16 << 20;
+pub const HASHED_SIZE: u64 = 16 << 20;
 
 /// Enough of a path's state to tell whether it has changed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,10 +40,13 @@ pub enum Print {
         mode: u32,
     },
     Other,
-    /// The session left it as it was.
-    Untouched,
-    /// A program outside put its own file there while the session ran.
-    Foreign,
+}
+
+pub struct Look {
+    pub print: Print,
+    /// For a regular file: which it is, and its content if that was read.
+    pub file: Option<FileId>,
+    pub bytes: Option<Vec<u8>>,
 }
 
 /// Folders that had to be opened up get their modes back when this is dropped.
@@ -87,19 +91,23 @@ impl Tree {
         self.modes.insert(folder.to_owned(), mode);
     }
 
-    pub fn print(&mut self, path: &Path) -> anyhow::Result<Print> {
-        let mut print = || -> io::Result<Print> {
-            let Some((handle, stat)) = self.find(path)? else { return Ok(Print::Absent) };
+    pub fn look(&mut self, path: &Path) -> anyhow::Result<Look> {
+        let mut look = || -> io::Result<Look> {
+            let only = |print: Print| Ok(Look { print, file: None, bytes: None });
+            let Some((handle, stat)) = self.find(path)? else { return only(Print::Absent) };
             let mode = stat.permissions();
-            Ok(match stat.kind() {
-                libc::S_IFREG => Print::File { mode, digest: digest(path, &handle, &stat)? },
-                libc::S_IFDIR => Print::Folder { mode },
-                libc::S_IFLNK => Print::Symlink { target: readlinkat(&handle, "")?.into() },
-                libc::S_IFIFO => Print::Fifo { mode },
-                _ => Print::Other,
-            })
+            match stat.kind() {
+                libc::S_IFREG => {
+                    let (digest, bytes) = digest(path, &handle, &stat)?;
+                    Ok(Look { print: Print::File { mode, digest }, file: Some(stat.id), bytes })
+                }
+                libc::S_IFDIR => only(Print::Folder { mode }),
+                libc::S_IFLNK => only(Print::Symlink { target: readlinkat(&handle, "")?.into() }),
+                libc::S_IFIFO => only(Print::Fifo { mode }),
+                _ => only(Print::Other),
+            }
         };
-        print().with_context(|| format!("cannot look at {}", text::path(path)))
+        look().with_context(|| format!("cannot look at {}", text::path(path)))
     }
 
     /// Whether `path`, which now has this `print`, is what `image` holds.
@@ -115,18 +123,35 @@ impl Tree {
             (Print::Folder { mode: now }, Image::Folder { mode })
             | (Print::Fifo { mode: now }, Image::Fifo { mode }) => now == mode,
             (Print::Symlink { target: now }, Image::Symlink { target }) => paths::bytes(now) == paths::bytes(target),
-            (Print::File { mode: now, .. }, Image::File { mode, store, offset, size }) if now == mode => {
-                match self.find(path)?.filter(|(_, stat)| stat.size == *size) {
+            (Print::File { mode: now, digest }, Image::File { mode, content, .. }) if now == mode => {
+                if let Some(saved) = super::is_git_index(path).then(|| staged_in(content, journal)).flatten() {
+                    return Ok(saved == *digest);
+                }
+                match self.find(path)?.filter(|(_, stat)| stat.size == content.size) {
                     // A snapshot that cannot be read is reported when it is restored.
-                    Some((handle, stat)) => match journal.content(store, *offset, *size) {
-                        Ok(saved) => same_content(open_own(&handle, &stat)?, saved, *size)?,
-                        Err(_) => false,
-                    },
+                    Some((handle, stat)) => {
+                        open_own(&handle, &stat).is_ok_and(|file| journal.copy(content, &mut SameAs(file)).is_ok())
+                    }
                     None => false,
                 }
             }
             _ => false,
         })
+    }
+}
+
+/// Takes what is written to it only as long as the file has the same bytes.
+struct SameAs(File);
+
+impl Write for SameAs {
+    fn write(&mut self, saved: &[u8]) -> io::Result<usize> {
+        let mut now = vec![0; saved.len()];
+        self.0.read_exact(&mut now)?;
+        if now == saved { Ok(saved.len()) } else { Err(io::ErrorKind::InvalidData.into()) }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 
@@ -139,18 +164,22 @@ impl Drop for Tree {
     }
 }
 
-fn digest(path: &Path, handle: impl AsFd, stat: &Stat) -> io::Result<String> {
-    let by_time = || format!("{} bytes at {}", stat.size, stat.modified);
-    if stat.size > HASHED_SIZE {
-        return Ok(by_time());
-    }
+fn digest(path: &Path, handle: impl AsFd, stat: &Stat) -> io::Result<(String, Option<Vec<u8>>)> {
     if let Some(digest) = super::is_git_index(path).then(|| staged(path)).flatten() {
-        return Ok(digest);
+        return Ok((digest, None));
     }
-    let Ok(file) = open_own(handle, stat) else { return Ok(by_time()) };
+    let Some(file) = (stat.size <= HASHED_SIZE).then(|| open_own(handle, stat).ok()).flatten() else {
+        return Ok((format!("{} bytes at {}", stat.size, stat.modified), None));
+    };
     let mut content = Vec::with_capacity(stat.size as usize);
     file.take(stat.size).read_to_end(&mut content)?;
-    Ok(format!("{:032x}", xxh3_128(&content)))
+    Ok((format!("{:032x}", xxh3_128(&content)), Some(content)))
+}
+
+fn staged_in(content: &Content, journal: &Journal) -> Option<String> {
+    let mut copy = File::from(memfd_create(c"index", MFdFlags::MFD_CLOEXEC).ok()?);
+    journal.copy(content, &mut copy).ok()?;
+    staged(&handle_path(&copy))
 }
 
 /// A digest of what an index has staged. `git status` rewrites the file without changing that.
@@ -160,18 +189,4 @@ pub fn staged(index: &Path) -> Option<String> {
         hasher.update(&[entry.id.as_bytes(), &entry.mode.to_le_bytes(), &entry.path, b"\0"].concat());
     }
     Some(format!("{:032x}", hasher.digest128()))
-}
-
-fn same_content(mut file: File, mut saved: impl Read, mut size: u64) -> io::Result<bool> {
-    let chunk = size.min(1 << 16) as usize;
-    let (mut now, mut before) = (vec![0; chunk], vec![0; chunk]);
-    while size > 0 {
-        let length = size.min(chunk as u64) as usize;
-        saved.read_exact(&mut before[..length])?;
-        if file.read_exact(&mut now[..length]).is_err() || now[..length] != before[..length] {
-            return Ok(false);
-        }
-        size -= length as u64;
-    }
-    Ok(true)
 }

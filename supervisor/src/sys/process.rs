@@ -49,6 +49,13 @@ pub fn interrupt<T>(thread: &JoinHandle<T>) -> nix::Result<()> {
     nix::sys::pthread::pthread_kill(thread.as_pthread_t() as _, INTERRUPT)
 }
 
+/// For the calling thread alone.
+pub fn lower_own_priority() -> nix::Result<()> {
+    // SAFETY: `setpriority` takes only integers.
+    Errno::result(unsafe { libc::setpriority(libc::PRIO_PROCESS, nix::unistd::gettid().as_raw() as libc::id_t, 19) })
+        .map(drop)
+}
+
 /// The kinds of System V object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum IpcKind {

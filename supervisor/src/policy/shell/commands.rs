@@ -55,6 +55,23 @@ impl Walker<'_> {
                 }
                 Stream::default()
             }
+            ("read" | "mapfile" | "readarray", _) => {
+                for name in operands.iter().filter(|word| !word.text.starts_with(b"-")) {
+                    let value = Word {
+                        text: [b"$", &name.text[..]].concat(),
+                        flow: input.flow,
+                        is_output: true,
+                        ..Word::default()
+                    };
+                    self.variables.insert(name.text.clone(), value);
+                }
+                Stream::default()
+            }
+            ("cat", [_, ..]) if operands.len() <= 8 => {
+                let read = |word: &Word| self.surroundings.script(&self.folder, &word.text).filter(|_| word.known);
+                let text = bstr::concat(operands.iter().filter(|word| word.text.ends_with(b".sql")).filter_map(read));
+                Stream { flow: None, text: (!text.is_empty() && self.spend(text.len())).then(|| text.into()) }
+            }
             ("eval", _) => {
                 let spaced = operands.iter().flat_map(|word| [word.clone(), Word::literal(b" ")]).collect();
                 let code = self.joined(spaced);
@@ -161,7 +178,16 @@ impl Walker<'_> {
         }
         for (index, operand) in parsed.operands.iter().enumerate().filter(|(_, operand)| operand.text != b"-") {
             let writes = if index + 1 == parsed.operands.len() { last } else { first };
-            self.found.files.push(FileUse { name: operand.text.to_vec(), folder: self.folder.clone(), writes });
+            let into_folder = writes
+                && program != "tee"
+                && (operand.text.ends_with(b"/") || operand.text == b"." || parsed.operands.len() > 2)
+                && index + 1 == parsed.operands.len();
+            let name = if into_folder {
+                [operand.text, paths::base_name(parsed.operands[0].text)].join(&b'/')
+            } else {
+                operand.text.to_vec()
+            };
+            self.found.files.push(FileUse { name, folder: self.folder.clone(), writes });
         }
     }
 }
@@ -175,6 +201,10 @@ fn printed(program: &str, operands: &[Word], input: &Stream) -> Option<Rc<[u8]>>
         ("echo", _) => Some(decoded(&[&texts.join(&b' ')[..], b"\n"].concat()).into()),
         ("printf", [format, values @ ..]) if format.starts_with(b"%s") => Some(values.join(&b'\n').into()),
         ("printf", [format]) => Some(decoded(format).into()),
+        // Not its real name, but one in the same place.
+        ("mktemp", _) if texts.iter().all(|word| matches!(*word, b"-d" | b"-q" | b"-t")) => {
+            Some(b"/tmp/tmp.XXXXXX"[..].into())
+        }
         ("cat", []) | ("tee", _) => input.text.clone(),
         _ => None,
     }

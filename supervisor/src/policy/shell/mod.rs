@@ -108,6 +108,8 @@ pub fn analyse(text: &[u8], surroundings: &dyn Surroundings) -> Analysis {
 
 /// `None` if it takes far more work than text of its size should, as error recovery can.
 fn parse(text: &[u8]) -> Option<Tree> {
+    // The grammar's scanner looks whole code points up in a table of bytes, and can crash on them.
+    let text: &[u8] = &text.iter().map(|&byte| if byte.is_ascii() { byte } else { b'_' }).collect::<Vec<u8>>();
     let mut parser = Parser::new();
     parser.set_language(&tree_sitter_bash::LANGUAGE.into()).ok()?;
     let (rounds, reads) = (std::cell::Cell::new(text.len() / 16 + 64), std::cell::Cell::new(text.len() / 2 + 1024));

@@ -53,6 +53,7 @@ fn commands_are_found_however_they_are_written() {
         ("$(echo rm) a", "rm a"),
         ("f() { rm a; }", "rm a"),
         ("./s.sh", "inside"),
+        ("echo {\u{e0067} \u{10ffff}; rm é", "rm é"),
         ("git -C x pf origin", "git -C x push -f origin"),
         ("git -c alias.x='!rm' x a", "rm a"),
     ] {
@@ -96,6 +97,7 @@ fn output_that_is_run_is_traced_to_its_source() {
         "get | tee >(sh)",
         "get | (cd x; sh)",
         "f() { get; }; f | sh",
+        "get | while read -r line; do eval \"$line\"; done",
         "get | xargs -0 sh -c",
         "node -e \"$(get)\"",
     ] {
@@ -107,6 +109,7 @@ fn output_that_is_run_is_traced_to_its_source() {
         "get | python3 -c 'print(input())'",
         "get | sh script",
         "get; sh",
+        "get | node --eval=1",
         "v=$(get); sh \"install-$v\" \"$v\"; \"./tool-$v\"",
     ] {
         assert!(!lines(text, |step| step.output_is_run).contains(&"get".to_owned()), "{text}");
@@ -166,7 +169,7 @@ fn random_text_never_crashes_or_hides_the_command_before_it() {
         b"$((", b"))", b"<(", b">(", b"<<E", b"<<-'E'", b"\nE\n", b"<<<", b"<", b">", b"2>&1", b"~", b"~/", b"x=", b"x+=", b"$x", b"$'",
         b"\\x", b"\\7", b"#", b"*", b"[[ ", b" ]]", b"if ", b"then ", b"fi", b"for x in ", b"do ", b"done", b"case ", b" in ", b"esac",
         b"f()", b"sh ", b"-c ", b"-o", b"-- ", b"eval ", b"echo ", b"printf ", b"%s", b"cat ", b"cd ", b". ", b"xargs ", b"env ", b"find ",
-        b"-exec ", b"+ ", b"git ", b"alias.a=", b"a", b"pf", b"false", b"timeout ", b"\xff", b"\xc3\xa9", b"\0", b"\r", b"drop ", b"/*",
+        b"-exec ", b"+ ", b"git ", b"alias.a=", b"a", b"pf", b"false", b"timeout ", b"\xff", b"\xc3\xa9", b"\xf4\x8f\xbf\xbf", b"{", b"\0", b"\r", b"drop ", b"/*",
     ];
     let rounds = std::env::var("FUZZ_ROUNDS").map_or(3000, |rounds| rounds.parse().unwrap());
     let mut random = fastrand::Rng::with_seed(8);

@@ -1,20 +1,10 @@
-//! `supervise sessions` and `supervise log`.
+//! `supervise log`.
 
 use std::io::{self, BufWriter, Write};
-use std::path::Path;
 
 use super::Which;
 use crate::audit::{self, Event};
-use crate::state::{Places, SessionFolder};
-use crate::text;
-
-pub fn sessions(places: &Places, workspace: &Path) -> anyhow::Result<()> {
-    let mut out = io::stdout().lock();
-    for session in SessionFolder::all(places, workspace)? {
-        writeln!(out, "{}  {}", session.record.id, text::shorten(&session.record.command, 100))?;
-    }
-    Ok(())
-}
+use crate::state::Places;
 
 #[derive(clap::Args)]
 pub struct Log {

@@ -1,0 +1,106 @@
+//! `supervise diff`.
+
+use std::io::{self, BufWriter, IsTerminal, Write};
+
+use bstr::ByteSlice;
+use clap::ColorChoice;
+use git2::{DiffFormat, DiffStatsFormat};
+
+use super::changes::Changes;
+use crate::session::say;
+use crate::snapshot::diff::with_diff;
+use crate::state::Places;
+use crate::text;
+
+#[derive(clap::Args)]
+pub struct Diff {
+    #[command(flatten)]
+    changes: Changes,
+    /// Only how much each file changed
+    #[arg(long, conflicts_with = "patch")]
+    stat: bool,
+    /// The exact bytes, for `git apply`. This is the default when stdout is no terminal
+    #[arg(long, conflicts_with = "color")]
+    patch: bool,
+    /// Whether to colour it
+    #[arg(long, value_name = "WHEN", default_value = "auto", num_args = 0..=1, require_equals = true, default_missing_value = "always")]
+    color: ColorChoice,
+}
+
+/// A line of the session's text, with nothing in it that a terminal would obey.
+fn plain(line: &[u8]) -> String {
+    let pieces: Vec<String> = line.split_str("\t").map(text::escape).collect();
+    pieces.join("\t")
+}
+
+impl Diff {
+    /// The status is 1 if a changed file is left out of a patch.
+    pub fn run(&self, places: &Places) -> anyhow::Result<u8> {
+        let (session, selection) = self.changes.find(places)?;
+        let (journal, workspace) = (selection.open(&session)?, &session.record.workspace);
+        let is_read = !self.patch && (io::stdout().is_terminal() || self.color == ColorChoice::Always);
+        let is_coloured = match self.color {
+            ColorChoice::Auto => is_read && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty()),
+            choice => choice == ColorChoice::Always,
+        };
+        let mut out = BufWriter::new(io::stdout().lock());
+        let omitted = with_diff(&journal, &selection, workspace, !is_read && !self.stat, |diff| {
+            let mut result = Ok(());
+            if self.stat && diff.deltas().len() > 0 {
+                return stat(diff, &mut out);
+            }
+            let printed = diff.print(DiffFormat::Patch, |_, _, line| {
+                let sign =
+                    Some(line.origin()).filter(|sign| "+- ".contains(*sign)).map(String::from).unwrap_or_default();
+                let colour = match line.origin() {
+                    _ if !is_coloured => None,
+                    '+' => Some(32),
+                    '-' => Some(31),
+                    'H' => Some(36),
+                    'F' => Some(1),
+                    _ => None,
+                };
+                let (start, end) = colour.map_or((String::new(), ""), |code| (format!("\x1b[{code}m"), "\x1b[m"));
+                let lines = line.content().strip_suffix(b"\n").unwrap_or(line.content()).split_str("\n");
+                result = match is_read {
+                    true => lines
+                        .filter(|text| !sign.is_empty() || !text.is_empty())
+                        .try_for_each(|text| writeln!(out, "{start}{sign}{}{end}", plain(text))),
+                    false => out.write_all(sign.as_bytes()).and_then(|()| out.write_all(line.content())),
+                };
+                result.is_ok()
+            });
+            result?;
+            Ok(printed?)
+        })?;
+        out.flush()?;
+        omitted.iter().for_each(|(path, why)| say(&format!("{} is left out: {why}", text::relative(path, workspace))));
+        Ok(u8::from(!omitted.is_empty() && !is_read && !self.stat))
+    }
+}
+
+/// Not libgit2's table, which prints names as they are.
+fn stat(diff: &git2::Diff<'_>, out: &mut impl Write) -> anyhow::Result<()> {
+    const BAR: usize = 40;
+    let mut rows: Vec<(String, Option<(usize, usize)>)> = Vec::new();
+    for index in 0..diff.deltas().len() {
+        let Some(patch) = git2::Patch::from_diff(diff, index)? else { continue };
+        let [old, new] = [patch.delta().old_file(), patch.delta().new_file()]
+            .map(|file| text::escape(file.path_bytes().unwrap_or_default()));
+        let (_, added, removed) = patch.line_stats()?;
+        rows.push((
+            if old == new { new } else { format!("{old} => {new}") },
+            (!patch.delta().flags().is_binary()).then_some((added, removed)),
+        ));
+    }
+    let width = rows.iter().map(|(name, _)| name.chars().count()).max().unwrap_or(0).min(60);
+    let most =
+        rows.iter().filter_map(|(_, lines)| *lines).map(|(added, removed)| added + removed).max().unwrap_or(0).max(BAR);
+    for (name, lines) in &rows {
+        let bar = |sign: &str, count: usize| sign.repeat((count * BAR).div_ceil(most));
+        let amount =
+            lines.map(|(added, removed)| format!("{:4} {}{}", added + removed, bar("+", added), bar("-", removed)));
+        writeln!(out, " {name:width$} | {}", amount.as_deref().unwrap_or(" Bin").trim_end())?;
+    }
+    Ok(out.write_all(&diff.stats()?.to_buf(DiffStatsFormat::SHORT, 80)?)?)
+}

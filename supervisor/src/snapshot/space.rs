@@ -1,0 +1,76 @@
+//! One session's share of the store. It is reserved in steps, so that few changes wait for the store's lock.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::mpsc;
+
+use parking_lot::Mutex;
+
+use super::store::Store;
+
+const STEP: u64 = 8 << 20;
+
+/// How many bytes, whether older sessions may go for them, and where to answer.
+type Request = (u64, bool, mpsc::Sender<io::Result<()>>);
+
+pub struct Space {
+    store: Store,
+    folder: PathBuf,
+    /// To a thread outside Landlock: the broker cannot see other sessions.
+    requests: mpsc::Sender<Request>,
+    /// What has been reserved, and what of that is not used.
+    bytes: Mutex<(u64, u64)>,
+}
+
+impl Space {
+    pub fn start(store: Store, folder: PathBuf) -> io::Result<Self> {
+        let (requests, received) = mpsc::channel::<Request>();
+        let (serving, own) = (store.clone(), folder.clone());
+        let serve = move || {
+            for (bytes, evicts, answer) in received {
+                let _ = answer.send(serving.reserve(&own, bytes, evicts));
+            }
+        };
+        std::thread::Builder::new().spawn(serve)?;
+        Ok(Self { store, folder, requests, bytes: Mutex::default() })
+    }
+
+    pub fn limit(&self) -> u64 {
+        self.store.limits.max_size
+    }
+
+    pub fn take(&self, bytes: u64) -> io::Result<()> {
+        self.take_with(bytes, true)
+    }
+
+    pub fn take_if_free(&self, bytes: u64) -> io::Result<()> {
+        self.take_with(bytes, false)
+    }
+
+    fn take_with(&self, wanted: u64, evicts: bool) -> io::Result<()> {
+        let (reserved, spare) = &mut *self.bytes.lock();
+        if let Some(missing) = wanted.checked_sub(*spare).filter(|&missing| missing > 0) {
+            let reserve = |bytes: u64| {
+                let (answer, answered) = mpsc::channel();
+                self.requests.send((bytes, evicts, answer)).map_err(io::Error::other)?;
+                answered.recv().map_err(io::Error::other)?.map(|()| bytes)
+            };
+            let granted = reserve(missing + STEP.min(self.limit() / 64)).or_else(|_| reserve(missing))?;
+            (*reserved, *spare) = (*reserved + granted, *spare + granted);
+        }
+        *spare -= wanted;
+        Ok(())
+    }
+
+    pub fn give_back(&self, bytes: u64) {
+        self.bytes.lock().1 += bytes;
+    }
+
+    /// At the end, on a thread that is not confined: counts the session by what it really holds.
+    pub fn settle(&self) -> io::Result<()> {
+        match std::mem::take(&mut *self.bytes.lock()) {
+            (0, _) => Ok(()),
+            (reserved, _) => self.store.settle(&self.folder, reserved),
+        }
+    }
+}
