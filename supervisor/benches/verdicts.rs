@@ -69,7 +69,10 @@ fn main() -> anyhow::Result<()> {
     let path = policy.files.workspace.join("src/parser/tokens.rs");
     let file = |access| {
         microseconds(5000, || {
-            drop(black_box(policy::decide(policy, &Action::File { path: &path, access, facts: &Assume(false) })))
+            drop(black_box(policy::decide(
+                policy,
+                &Action::File { path: black_box(&path), access, facts: &Assume(false) },
+            )))
         })
     };
     let text = |script: &str, calls| microseconds(calls, || drop(black_box(checker.text(script.as_bytes()))));

@@ -179,6 +179,10 @@ impl SessionFolder {
         private_file(&self.path.join(ENDED))?.set_modified(SystemTime::now())
     }
 
+    pub fn ended(&self) -> Option<SystemTime> {
+        self.path.join(ENDED).metadata().and_then(|mark| mark.modified()).ok()
+    }
+
     pub fn has_ended(&self) -> bool {
         self.path.join(ENDED).exists()
     }

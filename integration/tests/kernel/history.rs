@@ -136,3 +136,54 @@ fn two_sessions_in_one_workspace_keep_their_own_history() {
         scene.plain("cat a b both").prints("old\nold\nold\n");
     });
 }
+
+#[test]
+fn undo_never_leaves_a_repository_corrupt() {
+    let first = "git init -q; echo 1 > a; git add a; git commit -qm one";
+    let second = "echo 2 > a; git commit -qam two";
+    let tagged = format!("{first}; git tag old $(git commit-tree -m lone HEAD^{{tree}})");
+    for (before, inside, after, status) in [
+        (first, &*format!("{second}; git gc -q; git gc -q"), "git branch keep", 0),
+        ("", first, "git tag mine", 1),
+        (&tagged, "git tag -d old", "git prune", 1),
+        (&format!("{first}; git gc -q"), second, "git pack-refs --all", 1),
+    ] {
+        let scene = Scene::new(users()[0]);
+        scene.plain(before).ok();
+        scene.supervised(&[], inside).ok();
+        scene.plain(after).ok();
+        scene.cli(&["undo"]).exits(status);
+        scene.plain("git fsck; git log --all; git diff --cached --exit-code").ok();
+    }
+}
+
+#[test]
+fn the_flags_of_the_index_are_put_back() {
+    let scene = Scene::new(users()[0]);
+    scene
+        .plain("git init -q; touch a; git add a; supervise -- git update-index --skip-worktree a; supervise undo")
+        .ok();
+    scene.plain("git ls-files -v").prints("H a\n");
+}
+
+#[test]
+fn work_that_is_mingled_with_the_sessions_is_kept() {
+    for outside in [
+        "sed -i '1i mine' a",
+        "supervise -- sh -c 'echo mine >> a; touch ready; read x < hold' & until test -e ready; do :; done",
+    ] {
+        let scene = Scene::new(users()[0]);
+        scene.plain("echo old > a; mkfifo go hold").ok();
+        let session =
+            scene.start(&mut scene.session(&[], "echo 1 >> a; read < go; read -t 0.3 <> go || true; echo 2 >> a"));
+        scene.plain(&format!("exec 3> go; {outside}; echo >&3")).ok();
+        session.finish().ok();
+        scene.plain("test ! -e ready || echo > hold").ok();
+        wait_until("both have ended", || !scene.cli(&["sessions"]).stdout.contains("running"));
+        scene.cli(&["undo"]).exits(1).says("kept a");
+        assert_eq!(scene.read("a").lines().count(), 4);
+    }
+    let scene = Scene::new(users()[0]);
+    scene.plain("supervise -- mkdir -p node_modules/a; sleep 0.05; touch node_modules/a/mine").ok();
+    scene.cli(&["undo"]).exits(1).says("kept node_modules");
+}

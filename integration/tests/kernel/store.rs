@@ -106,7 +106,7 @@ fn rewriting_one_file_a_thousand_times_stays_small() {
     scene.supervised(&[], "for i in $(seq 1000); do head -c 100000 /dev/urandom > a; done").ok();
     // All of the versions would take 100 MB. How many are kept depends on how long the loop ran.
     assert!(store_size(&scene) < 10_000_000, "{}", store_size(&scene));
-    scene.cli(&["undo", "--checkpoint", "10", "--dry-run"]).ok().says("gets an earlier one");
+    scene.cli(&["undo", "--checkpoint", "10", "--dry-run"]).exits(1).says("gets an earlier one");
     scene.cli(&["undo"]).ok();
     assert!(scene.tree() == before);
 }
@@ -187,4 +187,24 @@ fn an_undo_or_a_gc_that_is_killed_half_way_can_be_run_again() {
         );
         assert_no_orphans(&scene);
     }
+}
+
+#[test]
+fn an_undo_that_does_not_fit_costs_nothing_and_can_go_on_without_saving() {
+    let scene = Scene::new(users()[0]);
+    scene.write("../.config/supervise/config.toml", "undo.max_size = \"8 MiB\"");
+    scene.plain("head -c 2000000 /dev/urandom > precious; supervise -- rm precious").ok();
+    scene.supervised(&[], "for i in $(seq 8); do head -c 1100000 /dev/urandom > $i; done").ok();
+    scene.cli(&["undo"]).exits(125).says("--no-save");
+    assert_eq!(states(&scene), ["ended", "ended"]);
+    scene.cli(&["undo", "--no-save"]).ok();
+    assert!(!scene.has("1"));
+}
+
+#[test]
+fn a_version_that_was_not_kept_is_reported() {
+    let scene = Scene::new(users()[0]);
+    scene.write("../.config/supervise/config.toml", "undo.max_size = \"8 MiB\"");
+    scene.supervised(&[], "sh -c 'for f in a b; do head -c 1100000 /dev/urandom > $f; done'; rm a b").ok();
+    scene.cli(&["undo", "--checkpoint", "2"]).exits(1).prints("restored a\n").says("that version of b was not kept");
 }

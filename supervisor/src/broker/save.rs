@@ -90,7 +90,12 @@ impl Broker {
         moving: Option<&Path>,
     ) -> Outcome<()> {
         let Some(granted) = call.session.policy.files.saved_below(path) else { return Ok(()) };
-        node.iter().for_each(|node| self.recorder.touch(node.stat.id));
+        if let Some(node) = node {
+            if node.stat.is_file() && !self.origins.made(&node.stat) {
+                self.recorder.meet(path, node.stat.id);
+            }
+            self.recorder.touch(node.stat.id);
+        }
         if paths::bytes(path).len() >= libc::PATH_MAX as usize {
             return Err(Errno::ENAMETOOLONG.into());
         }
@@ -116,7 +121,7 @@ impl Broker {
         }
         let result = match (self.recorder.enter(&call.caller.image.author), node) {
             (Err(error), _) => Err(error),
-            _ if self.recorder.has(path) => Ok(()),
+            _ if self.recorder.has(path) => self.recorder.record_again(path),
             (_, None) => self.recorder.record(path, Image::Absent { rebuildable: is_root }),
             (_, Some(node)) if node.stat.is_file() => self.save_file(call, path, node, moving.is_some())?,
             (_, Some(node)) => {

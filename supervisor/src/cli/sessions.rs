@@ -83,7 +83,9 @@ impl Sessions {
         let journal = Selection::default().open(session)?;
         let mut counts: HashMap<u32, usize> = HashMap::new();
         for (_, versions) in journal.saved.iter().filter(|(path, _)| git_folder_of(path).is_none()) {
-            versions.iter().for_each(|version| *counts.entry(version.checkpoint).or_default() += 1);
+            versions
+                .chunk_by(|a, b| a.checkpoint == b.checkpoint)
+                .for_each(|same| *counts.entry(same[0].checkpoint).or_default() += 1);
         }
         for checkpoint in journal.checkpoints()? {
             let (number, count) = (checkpoint.number, counts.get(&checkpoint.number).copied().unwrap_or(0));

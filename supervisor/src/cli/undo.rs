@@ -3,7 +3,7 @@
 use std::io::{BufWriter, Write};
 use std::path::Path;
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use bytesize::ByteSize;
 
 use super::changes::Changes;
@@ -14,7 +14,7 @@ use crate::snapshot::plan::Plan;
 use crate::snapshot::store::{self, Store};
 use crate::snapshot::{self, Author, Recorder, git_folder_of};
 use crate::state::{Record, SessionFolder};
-use crate::{repository, text};
+use crate::{files, repository, text};
 
 #[derive(clap::Args)]
 pub struct Undo {
@@ -26,11 +26,16 @@ pub struct Undo {
     /// Also put back files that were changed outside the session
     #[arg(long)]
     force: bool,
+    /// Do not save the files that it replaces or removes, as when there is no room. That cannot be undone
+    #[arg(long)]
+    no_save: bool,
 }
 
 impl Undo {
     /// The status is 1 if anything was not put back.
     pub fn run(&self, store: &Store) -> anyhow::Result<u8> {
+        // zlib's own checksum still guards each object, and hashing it again would double the time.
+        git2::opts::strict_hash_verification(false);
         let (mut session, selection) = self.changes.find(&store.places)?;
         ensure!(session.claim()?, "session {} is still running; end it first", session.record.id);
         let (id, workspace) = (&session.record.id, session.record.workspace.as_path());
@@ -42,7 +47,7 @@ impl Undo {
                 .then(|| "that session was killed, so changes made after it cannot be told from its own".to_owned()),
         );
         notes.extend(plan.inexact.iter().map(|path| {
-            format!("{} changed too often for each version to be kept; it gets an earlier one", shown(path))
+            format!("that version of {} was not kept; it gets an earlier one, if there is any", shown(path))
         }));
         notes.extend(plan.kept.iter().map(|path| {
             format!("kept {}, which was changed outside the session; --force puts it back too", shown(path))
@@ -57,9 +62,17 @@ impl Undo {
             let own = SessionFolder::create(&store.places, record)?;
             Trail::create(&own.path, &own.record.id)?;
             let (head, mut recorder) = (repository::head(workspace), Recorder::create(store, &own)?);
-            for (path, error) in
-                plan.carry_out(&mut recorder, &Author { command: own.record.command.clone(), ..Author::default() })?
-            {
+            if let Some(Err(error)) = (!self.no_save).then(|| plan.reserve(&recorder)) {
+                files::remove_tree(&own.path)?;
+                bail!(
+                    "nothing was undone: the present files do not fit, since {error}; raise `undo.max_size`, or add --no-save"
+                );
+            }
+            for (path, error) in plan.carry_out(
+                &mut recorder,
+                &Author { command: own.record.command.clone(), ..Author::default() },
+                !self.no_save,
+            )? {
                 notes.push(format!("cannot put back {}: {error}", shown(path)));
                 failed.push(path);
             }
@@ -69,12 +82,13 @@ impl Undo {
             notes.extend(
                 left.map(|left| format!("HEAD had moved in the session, and is back; the session left it at {left}")),
             );
-            notes.push(format!("undid session {id}; `supervise undo {}` takes that back", own.record.id));
+            let way_back = format!("; `supervise undo {}` takes that back", own.record.id);
+            notes.push(format!("undid session {id}{}", if self.no_save { "" } else { &way_back }));
         }
         // Whether or not anyone reads the list, the notes and the status hold.
         let _ = self.list(&plan, &failed, workspace);
         notes.iter().for_each(|note| say(note));
-        Ok(u8::from(!failed.is_empty() || !plan.kept.is_empty()))
+        Ok(u8::from(!failed.is_empty() || !plan.kept.is_empty() || !plan.inexact.is_empty()))
     }
 
     fn list(&self, plan: &Plan, failed: &[&Path], workspace: &Path) -> std::io::Result<()> {

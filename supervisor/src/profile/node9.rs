@@ -199,6 +199,7 @@ impl Import {
     fn smart_rule(&mut self, rule: &Value) {
         let name = rule["name"]
             .as_str()
+            .filter(|name| !name.is_empty())
             .map_or_else(|| format!("rule-{}", self.command_rules.len() + self.unmapped.len() + 1), str::to_owned);
         match command_rule(rule, &name) {
             Ok(mapped) => {
@@ -266,7 +267,13 @@ fn command_rule(rule: &Value, name: &str) -> Result<Value, String> {
         Some(other) => return Err(format!("its conditionMode {other} is not known")),
     };
     let id: String =
-        name.chars().map(|c| if c.is_ascii_alphanumeric() || "_:.".contains(c) { c } else { '-' }).collect();
+        name.chars().map(|c| if c.is_ascii_alphanumeric() || "-_:.".contains(c) { c } else { '-' }).collect();
+    // Two names in another script must not become one id, or the second would replace the first.
+    let id = if id == name {
+        id
+    } else {
+        format!("{}-{:06x}", id.trim_matches('-'), xxhash_rust::xxh3::xxh3_64(name.as_bytes()) >> 40)
+    };
     (mapped["id"], mapped["verdict"]) =
         (format!("node9-{id}").into(), verdict.ok_or("its verdict is not allow, review or block")?.into());
     mapped["reason"] = rule["reason"].as_str().or(rule["description"].as_str()).into();

@@ -70,7 +70,7 @@ pub fn with_diff(
         else {
             continue;
         };
-        if left.is_some_and(|left| left.foreign || left.change.is_none() && *image == versions[0].state) {
+        if left.is_some_and(|left| left.change.is_none() && (left.foreign || *image == versions[0].state)) {
             continue;
         }
         let sides =

@@ -43,7 +43,12 @@ pub fn finish(
             .filter(|bytes| is_shown && bytes.len() as u64 <= INLINE_SIZE)
             .map(|bytes| recorder.add_to_pack(&bytes, false));
         has_room &= !matches!(kept, Some(Err(_)));
-        left.push(Left { state, change, foreign: is_foreign && !is_same, content: kept.and_then(Result::ok) });
+        left.push(Left {
+            state,
+            change,
+            foreign: (is_foreign || recorder.is_mingled(path)) && !is_same,
+            content: kept.and_then(Result::ok),
+        });
     }
     drop(tree);
     let has_refused =

@@ -57,9 +57,9 @@ pub enum Image {
     Fifo {
         mode: u32,
     },
-    /// A socket or a device, which cannot be made again.
+    /// What cannot be made again: a socket, a device, or a file that an undo was told not to save.
     Other,
-    /// One of many versions of a file, which was not kept. Never a path's first.
+    /// A version that was not kept. Never a path's first.
     Skipped,
 }
 

@@ -3,6 +3,7 @@
 mod archive;
 pub mod diff;
 mod finish;
+mod git_folder;
 pub mod journal;
 pub mod plan;
 mod rebuildable;

@@ -1,17 +1,20 @@
 //! Decides what an undo puts back, and what it leaves to whoever changed it since.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::{bail, ensure};
+use nix::fcntl::AT_FDCWD;
 
-use super::git_folder_of;
 use super::journal::{Image, Journal, Left, Version};
 use super::store::{has_expired, has_snapshots};
-use super::tree::{Print, Tree};
+use super::tree::{Look, Print, Tree};
+use super::{git_folder, git_folder_of};
 use crate::progress::Progress;
 use crate::state::{Places, SessionFolder};
-use crate::{paths, text};
+use crate::sys::fs;
+use crate::{files, paths, text};
 
 /// In the snapshots of a session while it is being undone.
 pub(super) const UNDOING: &str = "undoing";
@@ -69,6 +72,8 @@ pub struct Step {
     pub image: Image,
     /// Nothing is at the path now.
     pub(super) is_free: bool,
+    /// Of the file that is there now.
+    pub(super) size: u64,
 }
 
 pub struct Plan {
@@ -137,17 +142,21 @@ impl Plan {
         let mut judge =
             Judge { tree: Tree::default(), journal: &journal, others, resumes: journal.folder.join(UNDOING).exists() };
         let (mut steps, mut kept, mut inexact) = (Vec::new(), BTreeSet::new(), Vec::new());
-        let mut progress = Progress::on_terminal();
+        let (mut progress, ended) = (Progress::on_terminal(), session.ended());
         for (index, (path, versions)) in journal.saved.iter().enumerate() {
             progress.show("comparing", index, journal.saved.len());
             let Some((image, is_exact)) = selection.image(versions) else { continue };
             let is_on_the_way = matches!(image, Image::Folder { .. })
                 && selection.paths.iter().any(|wanted| paths::within(wanted, path));
-            if !(selection.has(path) || is_on_the_way) || *image == Image::Other || is_new_git_object(path, &journal) {
+            if !(selection.has(path) || is_on_the_way)
+                || *image == Image::Other
+                || image.is_absent() && git_folder::is_in_old_object_store(path, &journal)
+            {
                 continue;
             }
             let left = left.as_ref().map(|left| &left[index]);
-            let print = judge.tree.look(path)?.print;
+            let Look { print, size, .. } = judge.tree.look(path)?;
+            inexact.extend((!is_exact).then(|| path.clone()));
             let is_untouched =
                 left.is_some_and(|left| left.change.is_none() && !left.foreign) && *image == versions[0].state;
             if !selection.has(path) && print != Print::Absent
@@ -155,11 +164,16 @@ impl Plan {
             {
                 continue;
             }
-            if judge.is_sessions(path, &print, versions, left)? && !(is_untouched && versions.len() == 1)
+            // Python rewrites its cache whenever the user runs anything.
+            let is_rebuilt = *image == Image::Absent { rebuildable: true }
+                && paths::name(path) != b"__pycache__"
+                && ended.is_some_and(|ended| has_changed_since(path, ended));
+            if !is_rebuilt
+                && judge.is_sessions(path, &print, versions, left)?
+                && !(is_untouched && versions.iter().all(|version| version.checkpoint == versions[0].checkpoint))
                 || force && !is_untouched
             {
-                steps.push(Step { path: path.clone(), image: image.clone(), is_free: print == Print::Absent });
-                inexact.extend((!is_exact).then(|| path.clone()));
+                steps.push(Step { path: path.clone(), image: image.clone(), is_free: print == Print::Absent, size });
             } else if !is_untouched {
                 // Half of a git folder from before and half from after would be a corrupt repository.
                 kept.insert(git_folder_of(path).unwrap_or(path).to_owned());
@@ -168,6 +182,12 @@ impl Plan {
         drop(judge);
         // So would one with an older version of some file than of the rest.
         kept.extend(inexact.iter().filter_map(|path| git_folder_of(path)).filter(|_| !force).map(Path::to_owned));
+        let mut in_git: BTreeMap<&Path, Vec<&Step>> = BTreeMap::new();
+        for step in steps.iter().filter(|_| !force) {
+            git_folder_of(&step.path).into_iter().for_each(|folder| in_git.entry(folder).or_default().push(step));
+        }
+        let unsound = in_git.iter().filter(|(folder, steps)| !git_folder::can_go_back(folder, steps, &journal, ended));
+        kept.extend(unsound.map(|(folder, _)| folder.to_path_buf()));
         let is_spared = |step: &Step| {
             git_folder_of(&step.path).is_some_and(|folder| kept.contains(folder))
                 || !matches!(step.image, Image::Folder { .. })
@@ -179,17 +199,13 @@ impl Plan {
     }
 }
 
-/// Objects harm nothing, later commits may rest on them, and they keep the session's commits reachable by id.
-fn is_new_git_object(path: &Path, journal: &Journal) -> bool {
-    let is_new = |path: &Path| journal.versions(path).is_some_and(|versions| versions[0].state.is_absent());
-    let is_store = |folder: &Path| {
-        paths::name(folder) == b"objects"
-            && !is_new(folder)
-            && ["HEAD", "config"].iter().all(|name| folder.with_file_name(name).exists())
-    };
-    let was_removed = |versions: &[Version]| versions.iter().any(|version| !version.state.is_absent());
-    git_folder_of(path).is_some()
-        && is_new(path)
-        && !journal.versions(path).is_some_and(was_removed)
-        && path.ancestors().skip(1).any(is_store)
+/// Whether anything in a folder whose content was not recorded has changed since `time`.
+fn has_changed_since(folder: &Path, time: SystemTime) -> bool {
+    let (time, mut has_changed) =
+        (time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos() as i64, false);
+    files::search(folder, |entry| {
+        has_changed = has_changed || fs::stat_at(AT_FDCWD, &entry.path).is_ok_and(|stat| stat.changed > time);
+        !has_changed
+    });
+    has_changed
 }

@@ -27,6 +27,7 @@ const MAX_INDEXES: usize = 256;
 /// A file that a loop rewrites keeps this many versions, and after that one in each [`PAUSE`].
 const CLOSE_VERSIONS: u32 = 8;
 const PAUSE: Duration = Duration::from_secs(2);
+const AGAIN: Duration = Duration::from_millis(250);
 const TINY_SIZE: u64 = 256;
 /// For the later versions of one path. Its first is always kept.
 const MAX_LATER_BYTES: u64 = 64 << 20;
@@ -37,6 +38,9 @@ struct History {
     records: u32,
     later_bytes: u64,
     kept_at: Instant,
+    noted_at: Instant,
+    /// A program outside replaced the file between two of the session's changes.
+    is_mingled: bool,
 }
 
 pub struct Recorder {
@@ -163,15 +167,47 @@ impl Recorder {
         Ok(path)
     }
 
+    fn append(&mut self, path: &Path, state: Image) -> io::Result<()> {
+        let time = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros() as u64;
+        let line = journal::line_at(path, Version { checkpoint: self.checkpoint, time, state })?;
+        // The rest is for the line that will tell how the session left it.
+        self.space.take(3 * line.len() as u64)?;
+        files::append_whole(&self.journal.0, &mut self.journal.1, &line)
+    }
+
+    /// Notes the time of a further change, so that the undo of another session does not take it for its own.
+    pub fn record_again(&mut self, path: &Path) -> io::Result<()> {
+        let due = self.saved.get_mut(paths::bytes(path)).filter(|history| history.noted_at.elapsed() > AGAIN);
+        match due.map(|history| history.noted_at = Instant::now()) {
+            Some(()) => self.append(path, Image::Skipped),
+            None => Ok(()),
+        }
+    }
+
+    /// The session is about to change the regular file that is at `path` now.
+    pub fn meet(&mut self, path: &Path, file: FileId) {
+        if let Some(history) = self.saved.get_mut(paths::bytes(path)) {
+            history.is_mingled |= !self.touched.contains(&file) && !super::is_git_index(path);
+        }
+    }
+
+    pub(super) fn is_mingled(&self, path: &Path) -> bool {
+        self.saved.get(paths::bytes(path)).is_some_and(|history| history.is_mingled)
+    }
+
     pub fn record(&mut self, path: &Path, image: Image) -> io::Result<()> {
         let (was_absent, is_kept) = (image.is_absent(), image != Image::Skipped);
         let size = if let Image::File { content, .. } = &image { content.size } else { 0 };
-        let time = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros() as u64;
-        let line = journal::line_at(path, Version { checkpoint: self.checkpoint, time, state: image })?;
-        // The rest is for the line that will tell how the session left it.
-        self.space.take(3 * line.len() as u64)?;
-        files::append_whole(&self.journal.0, &mut self.journal.1, &line)?;
-        let first = History { checkpoint: 0, was_absent, records: 0, later_bytes: 0, kept_at: Instant::now() };
+        self.append(path, image)?;
+        let first = History {
+            checkpoint: 0,
+            was_absent,
+            records: 0,
+            later_bytes: 0,
+            kept_at: Instant::now(),
+            noted_at: Instant::now(),
+            is_mingled: false,
+        };
         let history = self.saved.entry(paths::bytes(path).to_vec()).or_insert(first);
         if history.records > 0 && is_kept {
             (history.later_bytes, history.kept_at) = (history.later_bytes + size, Instant::now());

@@ -35,15 +35,27 @@ struct Restorer<'a> {
 }
 
 impl Plan {
-    /// Saves the present state in `recorder`, and then restores. Returns what could not be put back, and why.
-    pub fn carry_out(&self, recorder: &mut Recorder, author: &Author) -> anyhow::Result<BTreeMap<&Path, io::Error>> {
+    /// All at once, so that no older session is pushed out for an undo that then does not fit.
+    pub fn reserve(&self, recorder: &Recorder) -> io::Result<()> {
+        let bytes = self.steps.iter().map(|step| step.size + 1024).sum();
+        recorder.space.take(bytes).map(|()| recorder.space.give_back(bytes))
+    }
+
+    /// Saves the present state in `recorder`, without content unless `keeps_content`, and then restores.
+    /// Returns what could not be put back, and why.
+    pub fn carry_out(
+        &self,
+        recorder: &mut Recorder,
+        author: &Author,
+        keeps_content: bool,
+    ) -> anyhow::Result<BTreeMap<&Path, io::Error>> {
         let mut restorer = Restorer { plan: self, tree: Tree::default(), folder: None, linked: HashMap::new() };
         let (mut progress, count) = (Progress::on_terminal(), self.steps.len());
         for (done, step) in self.steps.iter().enumerate() {
             progress.show("saving the present state", done, count);
-            recorder.enter(author).and_then(|()| restorer.save(recorder, step)).with_context(|| {
+            recorder.enter(author).and_then(|()| restorer.save(recorder, step, keeps_content)).with_context(|| {
                 format!(
-                    "nothing was undone, since {} could not be saved first (see `undo.max_size`)",
+                    "nothing was undone, since {} could not be saved first (--no-save goes on without)",
                     text::path(&step.path)
                 )
             })?;
@@ -84,10 +96,11 @@ impl<'a> Restorer<'a> {
         }
     }
 
-    fn save(&mut self, recorder: &mut Recorder, step: &Step) -> io::Result<()> {
+    fn save(&mut self, recorder: &mut Recorder, step: &Step, keeps_content: bool) -> io::Result<()> {
         let path = &step.path;
         match if step.is_free { None } else { self.tree.find(path)? } {
             None => recorder.record(path, Image::Absent { rebuildable: false }),
+            Some((_, stat)) if stat.is_file() && !keeps_content => recorder.record(path, Image::Other),
             Some((handle, stat)) if stat.is_file() => recorder.record_file(path, &open_own(&handle, &stat)?, &stat),
             Some((handle, stat)) => recorder.record(path, Image::of_special(&stat, || readlinkat(&handle, ""))?),
         }

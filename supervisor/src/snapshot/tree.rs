@@ -47,6 +47,7 @@ pub struct Look {
     /// For a regular file: which it is, and its content if that was read.
     pub file: Option<FileId>,
     pub bytes: Option<Vec<u8>>,
+    pub size: u64,
 }
 
 /// Folders that had to be opened up get their modes back when this is dropped.
@@ -93,13 +94,13 @@ impl Tree {
 
     pub fn look(&mut self, path: &Path) -> anyhow::Result<Look> {
         let mut look = || -> io::Result<Look> {
-            let only = |print: Print| Ok(Look { print, file: None, bytes: None });
+            let only = |print: Print| Ok(Look { print, file: None, bytes: None, size: 0 });
             let Some((handle, stat)) = self.find(path)? else { return only(Print::Absent) };
             let mode = stat.permissions();
             match stat.kind() {
                 libc::S_IFREG => {
                     let (digest, bytes) = digest(path, &handle, &stat)?;
-                    Ok(Look { print: Print::File { mode, digest }, file: Some(stat.id), bytes })
+                    Ok(Look { print: Print::File { mode, digest }, file: Some(stat.id), bytes, size: stat.size })
                 }
                 libc::S_IFDIR => only(Print::Folder { mode }),
                 libc::S_IFLNK => only(Print::Symlink { target: readlinkat(&handle, "")?.into() }),
@@ -186,7 +187,11 @@ fn staged_in(content: &Content, journal: &Journal) -> Option<String> {
 pub fn staged(index: &Path) -> Option<String> {
     let mut hasher = Xxh3Default::new();
     for entry in git2::Index::open(index).ok()?.iter() {
-        hasher.update(&[entry.id.as_bytes(), &entry.mode.to_le_bytes(), &entry.path, b"\0"].concat());
+        // The stage and assume-unchanged; skip-worktree and intent-to-add.
+        let flags = [entry.flags & 0xb000, entry.flags_extended & 0x6000].map(u16::to_le_bytes);
+        hasher.update(
+            &[entry.id.as_bytes(), &entry.mode.to_le_bytes(), flags.as_flattened(), &entry.path, b"\0"].concat(),
+        );
     }
     Some(format!("{:032x}", hasher.digest128()))
 }
