@@ -38,9 +38,10 @@ fn load(home: &Path, extra: usize) -> anyhow::Result<Profile> {
     let rule = |n: usize| {
         format!("[[command_rule]]\nid = \"r{n}\"\nverdict = \"block\"\nprogram = \"git\"\nsubcommand = \"s{n}\"\n")
     };
-    std::fs::write(home.join("config.toml"), (0..extra).map(rule).collect::<String>())?;
-    let places =
-        Places { home: home.into(), machine: home.join("none"), config: home.into(), state: home.join("state") };
+    let config = home.join("config");
+    std::fs::create_dir_all(&config)?;
+    std::fs::write(config.join("config.toml"), (0..extra).map(rule).collect::<String>())?;
+    let places = Places { home: home.into(), machine: home.join("none"), config, state: home.join("state") };
     let workspace = &home.join("work");
     let setting =
         Setting { places: &places, workspace, current_folder: workspace, temp: &home.join("temp"), program: None };
@@ -68,6 +69,7 @@ fn main() -> anyhow::Result<()> {
     let checker = Checker::new(policy, None, &policy.files.workspace);
     let path = policy.files.workspace.join("src/parser/tokens.rs");
     let file = |access| {
+        assert!(policy::decide(policy, &Action::File { path: &path, access, facts: &Assume(false) }).allows());
         microseconds(5000, || {
             drop(black_box(policy::decide(
                 policy,
