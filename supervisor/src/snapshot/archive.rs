@@ -8,9 +8,10 @@ use std::path::Path;
 
 use anyhow::Context;
 use git2::{IndexEntry, IndexTime, ObjectType, Oid, Repository, RepositoryInitOptions, Signature};
+use serde::{Deserialize, Serialize};
 
 use super::INLINE_SIZE;
-use super::journal::{Content, Journal, PACK};
+use super::journal::{Content, Journal, PACK, VERSION};
 use crate::progress::Progress;
 use crate::{files, paths, state};
 
@@ -26,6 +27,12 @@ pub struct Archive {
     objects: HashMap<String, String>,
 }
 
+#[derive(Serialize, Deserialize)]
+struct Objects {
+    v: u32,
+    objects: HashMap<String, String>,
+}
+
 fn key(content: &Content) -> String {
     format!("{}:{}:{}", content.store, content.offset, content.size)
 }
@@ -33,7 +40,11 @@ fn key(content: &Content) -> String {
 impl Archive {
     pub fn open(folder: &Path) -> io::Result<Self> {
         let missing = |error| io::Error::other(format!("its saved content is missing ({error})"));
-        let objects = serde_json::from_slice(&fs::read(folder.join(FOLDER).join(OBJECTS)).map_err(missing)?)?;
+        let Objects { v, objects } =
+            serde_json::from_slice(&fs::read(folder.join(FOLDER).join(OBJECTS)).map_err(missing)?)?;
+        if v > VERSION {
+            return Err(io::Error::other("a newer supervise saved its content"));
+        }
         Ok(Self { git: Repository::open_bare(folder.join(FOLDER)).map_err(io::Error::other)?, objects })
     }
 
@@ -168,7 +179,7 @@ fn fill(journal: &Journal, workspace: &Path, draft: &Path, progress: &mut Progre
         pack.write(&draft.join("objects/pack"), 0o600)?;
         git.reference("refs/heads/main", head.id(), true, "")?;
     }
-    let objects: BTreeMap<String, String> = objects.into_iter().map(|(key, id)| (key, id.to_string())).collect();
+    let objects = Objects { v: VERSION, objects: objects.into_iter().map(|(key, id)| (key, id.to_string())).collect() };
     state::private_file(&draft.join(OBJECTS))?
         .write_all(&serde_json::to_vec(&objects)?)
         .context("cannot write the list of contents")
