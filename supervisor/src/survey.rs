@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use nix::errno::Errno;
 use nix::fcntl::AT_FDCWD;
 
 use crate::files;
@@ -19,7 +20,12 @@ pub fn holding(
     repository: Option<&Repository>,
     is_new: &dyn Fn(&Stat) -> bool,
 ) -> Holding {
-    let Ok(stat) = fs::stat_at(AT_FDCWD, path) else { return Holding::Missing };
+    let stat: Stat = match fs::stat_at(AT_FDCWD, path) {
+        Ok(stat) => stat,
+        Err(Errno::ENOENT | Errno::ENOTDIR) => return Holding::Missing,
+        // What we cannot look at, such as a path past PATH_MAX, `rm` may still reach.
+        Err(_) => return Holding::Work,
+    };
     if !stat.is_dir() {
         return if stat.is_symlink() { Holding::Nothing } else { Holding::File };
     }
@@ -35,7 +41,8 @@ pub fn holding(
     files::search(path, |entry| {
         looked_at += 1;
         let matters = !has_work && !policy.deletion.disposable.contains(&entry.path);
-        let is_old = || fs::stat_at(AT_FDCWD, &entry.path).is_ok_and(|stat| !is_new(&stat));
+        let is_old =
+            || fs::stat_at(AT_FDCWD, &entry.path).map_or_else(|error| error != Errno::ENOENT, |stat| !is_new(&stat));
         has_work |= looked_at > MAX_LOOKED_AT || matters && !entry.is_dir && is_old();
         matters
     });

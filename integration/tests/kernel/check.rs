@@ -37,6 +37,14 @@ fn the_verdict_is_the_first_word_and_the_status_and_nothing_runs() {
 }
 
 #[test]
+fn what_cannot_be_looked_at_is_not_taken_for_missing() {
+    let scene = Scene::new(users()[0]);
+    scene.plain("ln -s loop loop").ok();
+    assert_eq!(verdict(&scene, &["rm -rf missing/a.txt"]), "allow");
+    assert_eq!(verdict(&scene, &["rm -rf loop/a.txt"]), "review");
+}
+
+#[test]
 fn files_hosts_and_shields_can_be_checked() {
     let scene = Scene::new(users()[0]);
     scene.plain("touch .env; ln -s .env link").ok();
