@@ -119,10 +119,7 @@ impl CommandFacts for Checker<'_> {
     fn resolve(&self, argument: &[u8]) -> PathBuf {
         let whole = self.folder.join(paths::path(argument));
         let follows = argument.ends_with(b"/") || argument.ends_with(b"/.");
-        match whole.parent().zip(whole.file_name()).filter(|_| !follows) {
-            Some((folder, name)) => files::real(folder).join(name),
-            None => files::real(&whole),
-        }
+        if follows { files::real(&whole) } else { files::real_but_last(&whole) }
     }
 
     /// What is missing here is judged as if it were there: a name with an extension as a file, any other as a folder.

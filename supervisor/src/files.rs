@@ -17,6 +17,14 @@ pub fn real(path: &Path) -> PathBuf {
     real_through(path, &|_| true)
 }
 
+/// Like [`real`], but a last name that is a symlink stands for the link itself.
+pub fn real_but_last(path: &Path) -> PathBuf {
+    match path.parent().zip(path.file_name()) {
+        Some((folder, name)) => real(folder).join(name),
+        None => real(path),
+    }
+}
+
 /// The symlinks that [`real`] follows.
 pub fn links_on_the_way(path: &Path) -> Vec<PathBuf> {
     let links = std::cell::RefCell::new(Vec::new());

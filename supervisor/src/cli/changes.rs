@@ -1,6 +1,6 @@
 //! Which session's changes, and which part of them, `undo` and `diff` are about.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Context;
 
@@ -32,12 +32,7 @@ impl Changes {
         let session = which.find(places, "session that changed a file", wanted)?;
         let current = std::env::current_dir().context("cannot find the current folder")?;
         // A symlink is the path itself, not what it leads to.
-        let absolute = |word: &PathBuf| match current.join(word) {
-            whole if whole.file_name().is_some() => {
-                files::real(whole.parent().unwrap_or(Path::new("/"))).join(whole.file_name().unwrap_or_default())
-            }
-            whole => files::real(&whole),
-        };
+        let absolute = |word: &PathBuf| files::real_but_last(&current.join(word));
         Ok((
             session,
             Selection {

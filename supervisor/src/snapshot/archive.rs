@@ -52,7 +52,7 @@ impl Archive {
         let id = self.objects.get(&key(content)).ok_or_else(|| io::Error::other("its saved content is missing"))?;
         let (id, odb) = id.parse().and_then(|id: Oid| Ok((id, self.git.odb()?))).map_err(io::Error::other)?;
         // Only a loose object can be streamed. A large one is loose, unless someone has run `git gc` here.
-        match odb.reader(id).ok().filter(|_| content.size > INLINE_SIZE) {
+        match (content.size > INLINE_SIZE).then(|| odb.reader(id)).and_then(Result::ok) {
             Some((reader, size, _)) => io::copy(&mut reader.take(size as u64), out),
             None => {
                 let object = odb.read(id).map_err(io::Error::other)?;

@@ -133,7 +133,7 @@ impl Walker<'_> {
         })
     }
 
-    fn in_new_shell(&mut self, walk: impl FnOnce(&mut Self) -> Stream) -> Stream {
+    pub(super) fn in_new_shell(&mut self, walk: impl FnOnce(&mut Self) -> Stream) -> Stream {
         let folder = self.folder.clone();
         let output = walk(self);
         self.folder = folder;

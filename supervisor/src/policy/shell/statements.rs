@@ -62,10 +62,7 @@ impl Walker<'_> {
                 Stream::default()
             }
             "subshell" | "command_substitution" | "process_substitution" => {
-                let folder = walker.folder.clone();
-                let output = walker.sequence(&named(node), text, input);
-                walker.folder = folder;
-                output
+                walker.in_new_shell(|walker| walker.sequence(&named(node), text, input))
             }
             "function_definition" => {
                 let output = walker.maybe(&fields(node, "body"), text, &Stream::default());
