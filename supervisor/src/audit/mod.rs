@@ -18,6 +18,15 @@ pub const FILE: &str = "audit.jsonl";
 /// How many different refusals the exit summary keeps. The trail has them all.
 const MAX_REFUSALS: usize = 1000;
 
+/// The flags of a session that concern its trail.
+#[derive(Clone, Debug, Default, clap::Args)]
+#[group(id = "audit")]
+pub struct Options {}
+
+#[derive(Clone, Default, Deserialize, schemars::JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {}
+
 /// What happened. Every text is already escaped.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
@@ -34,6 +43,9 @@ pub struct Entry {
     pub rule: Cow<'static, str>,
     #[serde(flatten)]
     pub refusal: Option<Refusal>,
+    /// What only this kind of event has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub details: Option<serde_json::Value>,
 }
 
 impl Entry {

@@ -1,9 +1,9 @@
 //! The command line.
 
+mod audit;
 mod changes;
 mod check;
 mod diff;
-mod log;
 mod profile;
 mod sessions;
 mod undo;
@@ -42,6 +42,8 @@ struct Cli {
     subcommand: Option<Task>,
     #[command(flatten)]
     policy: PolicyFlags,
+    #[command(flatten)]
+    audit: crate::audit::Options,
     /// Who judges reads
     #[arg(long, value_enum, default_value_t)]
     reads: Reads,
@@ -59,8 +61,8 @@ enum Task {
     Sessions(sessions::Sessions),
     /// Show what a session changed
     Diff(diff::Diff),
-    /// Show what a session did, and what it was refused
-    Log(log::Log),
+    #[command(flatten)]
+    Audit(audit::AuditTask),
     /// Put back the files that a session changed
     Undo(undo::Undo),
     /// Remove old snapshots, compress the rest, and clear up after killed sessions
@@ -185,7 +187,7 @@ fn run(cli: &Cli) -> anyhow::Result<u8> {
         Some(Task::Sessions(sessions)) => sessions.run(&places).map(|()| 0),
         Some(Task::Diff(diff)) => diff.run(&places),
         Some(Task::Gc) => undo::gc(&store()?),
-        Some(Task::Log(log)) => log.run(&places).map(|()| 0),
+        Some(Task::Audit(task)) => task.run(&places),
         Some(Task::Undo(undo)) => undo.run(&store()?),
         Some(Task::Check(check)) => check.run(&places),
         Some(Task::Profile(task)) => task.run(&places).map(|()| 0),
@@ -194,6 +196,7 @@ fn run(cli: &Cli) -> anyhow::Result<u8> {
             places: &places,
             workspace: &cli.policy.workspace.find(&places)?,
             options: &cli.policy.options,
+            audit: &cli.audit,
             reads: cli.reads,
             quiet: cli.quiet,
             command: &cli.command,

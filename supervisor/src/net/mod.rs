@@ -1,3 +1,4 @@
 //! The session's way to hosts that it knows by name.
 
+pub mod client;
 pub mod proxy;

@@ -125,6 +125,7 @@ pub fn compile(sources: &[Source], options: &Options, setting: &Setting<'_>) -> 
     for reader in &readers {
         let (source, words) = (reader.source, &mut profile.policy.commands.dangerous_words);
         words.extend(source.document.commands.dangerous_words.iter().map(|word| word.trim().to_owned()));
+        profile.audit.push((source.layer, source.document.audit.clone()));
         profile.sources.push((source.name.clone(), source.layer));
         if source.layer != Layer::Untrusted {
             add_grants(&mut profile, reader)?;

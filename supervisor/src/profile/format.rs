@@ -69,6 +69,7 @@ pub struct Document {
     pub environment: Environment,
     pub launch: Launch,
     pub undo: Undo,
+    pub audit: crate::audit::Settings,
     /// By program: the flags that take a value, so that the value is not read as a flag or a path.
     pub value_flags: BTreeMap<String, Vec<String>>,
     pub file_rule: Vec<FileRule>,

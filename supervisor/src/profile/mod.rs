@@ -66,6 +66,8 @@ pub struct Profile {
     pub set: BTreeMap<OsString, OsString>,
     pub create: Vec<PathBuf>,
     pub limits: Limits,
+    /// The `[audit]` table of each file.
+    pub audit: Vec<(Layer, crate::audit::Settings)>,
     pub notable: PathSet,
     pub rebuildable: BTreeMap<String, Vec<String>>,
     /// To put before the command's own.
@@ -76,7 +78,8 @@ pub struct Profile {
     pub grants: Vec<(&'static str, String, Layer)>,
 }
 
-fn configurations(places: &Places) -> anyhow::Result<Vec<Source>> {
+/// The machine's `config.toml` and the user's.
+pub fn configurations(places: &Places) -> anyhow::Result<Vec<Source>> {
     let folders = [(&places.machine, Layer::Machine), (&places.config, Layer::User)].into_iter();
     folders.filter_map(|(folder, layer)| Source::read(&folder.join("config.toml"), layer).transpose()).collect()
 }

@@ -1,5 +1,6 @@
 //! One `supervise -- COMMAND`, from its start to its summary.
 
+mod record;
 mod run;
 mod signals;
 mod summary;
@@ -104,5 +105,6 @@ pub fn entry(
         verdict: rule.decision,
         rule: rule.id.clone(),
         refusal,
+        details: None,
     }
 }

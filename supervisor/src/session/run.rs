@@ -18,15 +18,13 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
 use parking_lot::Mutex;
 
-use super::tasks::{Caller, Image};
-use super::{Session, signals, summary, tracer};
-use crate::audit::Trail;
+use super::tasks::Image;
+use super::{Session, record, signals, summary, tracer};
 use crate::broker::{Broker, Outside, Service};
 use crate::confine::filter::Filter;
 use crate::confine::kernel::{self, Kernel};
 use crate::confine::table::Mode;
 use crate::confine::{Reads, landlock};
-use crate::policy::Rule;
 use crate::policy::files::FilePolicy;
 use crate::profile::{Options, Profile, Setting};
 use crate::progress::Progress;
@@ -35,14 +33,13 @@ use crate::snapshot::store::Store;
 use crate::snapshot::{self, Rebuildable, Recorder};
 use crate::state::{Places, Record, SessionFolder};
 use crate::sys::launch::{self, Plan};
-use crate::{files, net, sys, text};
-
-static LIFE_CYCLE: Rule = Rule::allow("session", "");
+use crate::{audit, files, net, sys, text};
 
 pub struct Request<'a> {
     pub places: &'a Places,
     pub workspace: &'a Path,
     pub options: &'a Options,
+    pub audit: &'a audit::Options,
     pub reads: Reads,
     pub quiet: bool,
     pub command: &'a [OsString],
@@ -114,23 +111,19 @@ pub fn run(request: &Request<'_>) -> anyhow::Result<u8> {
     let layers = landlock::build(kernel, &profile.policy, request.reads, &folder.path)?;
     let proxy = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen on loopback for the proxy")?;
     let environment = environment(&profile, &temp.0, &proxy)?;
+    let trail = record::open(request, &profile, &folder)?;
     let session = Arc::new(Session {
         kernel,
         filter,
         policy: profile.policy,
-        trail: Trail::create(&folder.path, &folder.record.id)?,
+        trail,
         tasks: Mutex::default(),
         proxy: proxy.local_addr()?,
         proxy_clients: Mutex::default(),
         answering: Mutex::default(),
         signals: signals::Seen::default(),
     });
-    let own_image = || Image { file: std::env::current_exe().unwrap_or_default(), ..Image::default() };
-    let supervisor = Caller { pid: Pid::this(), image: Arc::new(own_image()), umask: 0 };
-    let mark = |action: &'static str, target: String| {
-        session.trail.record(super::entry(&supervisor, "session", action, target, &(&LIFE_CYCLE).into(), || None))
-    };
-    mark("start", command_line).context("cannot write the audit trail")?;
+    record::start(&session, command_line, None)?;
     net::proxy::start(session.clone(), proxy)?;
     let recorder = Recorder::create(&store, &folder)?;
     keep_house(store.clone())?;
@@ -159,7 +152,7 @@ pub fn run(request: &Request<'_>) -> anyhow::Result<u8> {
     let confined = || -> anyhow::Result<(u8, Option<Errno>, Arc<Service>)> {
         layers.outer.apply()?;
         let (child, listener) = launch::launch(&plan)?;
-        session.tasks.lock().begin(child.pid, own_image());
+        session.tasks.lock().begin(child.pid, Image::supervisor());
         // Only now, because the command must not inherit either.
         prctl::set_dumpable(false)?;
         let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
@@ -183,7 +176,7 @@ pub fn run(request: &Request<'_>) -> anyhow::Result<u8> {
         .close()
         .context("the broker does not answer")
         .and_then(|mut recorder| snapshot::finish(&mut recorder, &store, &folder, true));
-    let _ = mark("end", format!("exit status {status}"));
+    record::end(&session, status);
     summary::print(&session, changes, &profile.notable, request.quiet && exec_error.is_none());
     drop(temp);
     // Without these, `gc` and the next session do the same.

@@ -36,6 +36,19 @@ pub struct Caller {
     pub umask: u32,
 }
 
+impl Image {
+    pub fn supervisor() -> Self {
+        Self { file: std::env::current_exe().unwrap_or_default(), ..Self::default() }
+    }
+}
+
+impl Caller {
+    /// Stands for supervise itself, in the events that no member causes.
+    pub fn supervisor() -> Self {
+        Self { pid: Pid::this(), image: Arc::new(Image::supervisor()), umask: 0 }
+    }
+}
+
 /// What an exec that was allowed must have loaded.
 pub struct Expected {
     pub file: FileId,

@@ -2,8 +2,8 @@
 
 use std::io::{self, BufWriter, Write};
 
-use super::Which;
 use crate::audit::{self, Event};
+use crate::cli::Which;
 use crate::state::Places;
 
 #[derive(clap::Args)]
