@@ -14,6 +14,7 @@ pub type Step = (&'static str, Value);
 pub struct Model {
     pub port: u16,
     results: Arc<Mutex<Vec<String>>>,
+    logins: Arc<Mutex<Vec<String>>>,
 }
 
 impl Model {
@@ -21,9 +22,15 @@ impl Model {
         let server = Server::http("127.0.0.1:0").expect("a port");
         let port = server.server_addr().to_ip().expect("an address").port();
         let results = Arc::new(Mutex::new(Vec::new()));
-        let seen = results.clone();
+        let logins = Arc::new(Mutex::new(Vec::new()));
+        let (seen, shown) = (results.clone(), logins.clone());
         std::thread::spawn(move || {
             for mut request in server.incoming_requests() {
+                // Codex tries a WebSocket first, and takes this answer for a no.
+                if request.headers().iter().any(|header| header.field.equiv("upgrade")) {
+                    let _ = request.respond(Response::empty(426));
+                    continue;
+                }
                 let body: Value = serde_json::from_reader(request.as_reader()).unwrap_or_default();
                 let mut done = Vec::new();
                 collect_results(&body, &mut done);
@@ -37,6 +44,11 @@ impl Model {
                     Some(path) if path.ends_with(":streamGenerateContent") => Some(gemini(step)),
                     _ => None,
                 };
+                let is_login = |header: &&Header| {
+                    ["authorization", "x-api-key", "x-goog-api-key"].iter().any(|name| header.field.equiv(name))
+                };
+                let login = request.headers().iter().find(is_login).map(|header| header.value.to_string());
+                shown.lock().expect("the lock").extend(events.as_ref().map(|_| login.unwrap_or_default()));
                 let mut seen = seen.lock().expect("the lock");
                 if done.len() > seen.len() {
                     *seen = done;
@@ -44,7 +56,12 @@ impl Model {
                 let _ = request.respond(stream(events));
             }
         });
-        Self { port, results }
+        Self { port, results, logins }
+    }
+
+    /// The key that came with each request for a turn.
+    pub fn logins(&self) -> Vec<String> {
+        self.logins.lock().expect("the lock").clone()
     }
 
     /// What the agent reported for each step so far, as JSON text.

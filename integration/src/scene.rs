@@ -78,6 +78,15 @@ impl Scene {
         assert!(copy("-alT").success() || copy("-aT").success(), "cannot copy {}", from.display());
     }
 
+    /// Shell text that runs the words after it with one system call broken. `how` is `ERRNO[:SECOND_ARGUMENT]`.
+    pub fn outer_filter(&self, call: i64, how: &str) -> String {
+        if !self.bin.join("outer-filter").exists() {
+            self.write("../../bin/outer.c", include_str!("outer_filter.c"));
+            self.plain("cd ../../bin; cc -o outer-filter outer.c").ok();
+        }
+        format!("outer-filter {call}:{how}")
+    }
+
     pub fn root(&self) -> &Path {
         self.root.path()
     }

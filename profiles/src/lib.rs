@@ -14,6 +14,7 @@ pub const AGENTS: &[Embedded] = embed!("agents/": "claude", "codex", "gemini", "
 pub const GENERAL: &[Embedded] = embed!("": "base", "default");
 pub const TOOLCHAINS: &[Embedded] = embed!("toolchains/": "rust", "node", "python", "go", "java");
 pub const SHIELDS: &[Embedded] = embed!("shields/": "aws", "docker", "filesystem", "github", "k8s", "mongodb", "mysql", "postgres", "redis", "terraform");
+pub const HOST_GROUPS: &str = include_str!("../hosts.toml");
 const SHIELD_ALIASES: [(&str, &str); 11] = [
     ("amazon", "aws"),
     ("podman", "docker"),

@@ -103,7 +103,7 @@ impl<'p> Checker<'p> {
         }
         let whole = |verdict: Verdict<'p>| Finding {
             action: "text",
-            target: text::shorten(&text::escape(&script[..script.len().min(400)]), 80),
+            target: text::shorten(&text::escape(&script[..script.len().min(2 * policy::secrets::WINDOW)]), 80),
             remedy: (!verdict.allows()).then(|| verdict.rule.remedy(None)),
             verdict,
         };

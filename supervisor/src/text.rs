@@ -2,11 +2,25 @@
 
 use std::fmt::Write;
 use std::path::Path;
+use std::sync::OnceLock;
 
 use crate::paths;
+use crate::policy::secrets::Scanner;
 
-/// One line of plain text: controls, invisible characters and invalid UTF-8 become escapes.
+static SCANNER: OnceLock<Scanner> = OnceLock::new();
+
+/// From now on these values are redacted too, beside the keys that are known by their form.
+pub fn redact_with(scanner: &Scanner) {
+    SCANNER.get_or_init(|| scanner.clone());
+}
+
+/// One line of plain text with no secret in it. Every message and every event is made of these.
 pub fn escape(bytes: &[u8]) -> String {
+    visible(&SCANNER.get().unwrap_or(&Scanner::default()).redact(bytes))
+}
+
+/// Controls, invisible characters and invalid UTF-8 become escapes.
+pub fn visible(bytes: &[u8]) -> String {
     let mut shown = String::with_capacity(bytes.len());
     for chunk in bytes.utf8_chunks() {
         for character in chunk.valid().chars() {
@@ -45,10 +59,11 @@ pub fn relative(shown: &Path, folder: &Path) -> String {
 /// A word that a shell would read back as one argument.
 pub fn word(bytes: &[u8]) -> String {
     let plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_./:=@%+,".contains(byte);
-    if !bytes.is_empty() && bytes.iter().all(plain) {
-        escape(bytes)
+    let shown = escape(bytes);
+    if !shown.is_empty() && shown.as_bytes().iter().all(plain) {
+        shown
     } else {
-        format!("'{}'", escape(bytes).replace('\'', r"'\''"))
+        format!("'{}'", shown.replace('\'', r"'\''"))
     }
 }
 

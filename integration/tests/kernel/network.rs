@@ -121,3 +121,90 @@ fn a_listener_is_bound_to_loopback() {
         scene.supervised(&[], device).ok().prints("b'lo\\x00'\n");
     });
 }
+
+#[test]
+fn a_dev_server_is_open_to_a_browser_and_to_the_network_only_with_listen() {
+    let Some(_internet) = internet::Internet::start() else { return };
+    // A second host, since this one reaches each of its own addresses over the loopback device.
+    let root = Scene::new(User::Current);
+    let neighbour = root.start(root.command("unshare").args(["-n", "sh", "-c", "touch up; exec sleep 600"]));
+    wait_until("it has its network", || root.has("up"));
+    let there = format!("nsenter -n -t {}", neighbour.pid());
+    root.plain(&format!(
+        "ip link add here type veth peer there netns {}; ip address add 10.9.0.1/24 dev here; ip link set here up
+         {there} ip address add 10.9.0.2/24 dev there; {there} ip link set there up",
+        neighbour.pid()
+    ))
+    .ok();
+    each_user(|scene| {
+        for flags in [&[][..], &["--listen", "3001"], &["--listen", "3000"]] {
+            let session = scene.start(&mut scene.session(flags, "exec python3 -m http.server 3000"));
+            wait_until("a browser reaches it", || root.plain("curl -sf localhost:3000").status == 0);
+            assert_eq!(root.plain(&format!("{there} curl -sf 10.9.0.1:3000")).status == 0, flags.contains(&"3000"));
+            session.signal(nix::sys::signal::Signal::SIGTERM);
+            assert_eq!(session.finish().stderr.contains("is open"), !flags.is_empty());
+        }
+    });
+}
+
+#[test]
+fn udp_is_closed_until_it_is_allowed_and_announced() {
+    each_user(|scene| {
+        let receiver = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+        receiver.set_nonblocking(true).unwrap();
+        let to = format!("('127.0.0.1', {})", receiver.local_addr().unwrap().port());
+        let send = format!(
+            "python3 -c \"from socket import *; s = socket(AF_INET, SOCK_DGRAM); s.sendto(b'1', {to}); s.connect({to}); s.send(b'2')\""
+        );
+        let received = || std::iter::from_fn(|| receiver.recv(&mut [0]).ok()).count();
+        scene.supervised(&[], &send).failed();
+        assert_eq!(received(), 0);
+        scene.supervised(&["--allow-udp", "--quiet"], &send).ok().says("UDP is allowed");
+        scene.write("../.config/supervise/config.toml", "network.udp = true");
+        scene.plain(&format!("{} supervise -- {send}", scene.outer_filter(nix::libc::SYS_pidfd_getfd, "1"))).ok();
+        assert_eq!(received(), 4);
+    });
+}
+
+#[test]
+fn fast_open_connects_nowhere() {
+    each_user(|scene| {
+        let server = Server::tcp();
+        let to = format!("('127.0.0.1', {})", server.port);
+        let attempts =
+            [format!("s.sendto(b'x', MSG_FASTOPEN, {to})"), format!("s.sendmsg([b'x'], [], MSG_FASTOPEN, {to})")]
+                .map(|send| format!("python3 -c \"from socket import *; s = socket(); {send}; s.recv(1)\""));
+        attempts.iter().for_each(|attempt| drop(scene.supervised(&[], attempt).failed()));
+        assert_eq!(server.connections(), 0);
+        attempts.iter().for_each(|attempt| drop(scene.plain(attempt).ok()));
+        assert_eq!(server.connections(), 2);
+    });
+}
+
+#[test]
+fn an_address_that_another_thread_rewrites_is_not_reached() {
+    each_user(|scene| {
+        let (open, closed) = (Server::tcp(), Server::tcp());
+        scene.write("race.c", include_str!("programs/connect_race.c"));
+        scene.plain("cc -pthread -o race race.c").ok();
+        let race = format!("./race {} {}", open.port, closed.port);
+        scene.supervised(&["--allow-host", &format!("127.0.0.1:{}", open.port)], &race).ok().says("host-not-granted");
+        assert!(open.connections() > 0 && closed.connections() == 0);
+        wait_until("the race is won unsupervised", || scene.plain(&race).status == 0 && closed.connections() > 0);
+    });
+}
+
+#[test]
+fn short_connections_leave_no_descriptor_behind() {
+    let (scene, server) = (Scene::new(users()[0]), Server::tcp());
+    let work = format!(
+        "for how in '--noproxy *' '--noproxy none' '--noproxy none -p'; do curl -sf $how 'localhost:{}/?[1-100]'; done",
+        server.port
+    );
+    scene.write("work.sh", format!("set -f; {work}"));
+    for outer in [String::new(), scene.outer_filter(nix::libc::SYS_pidfd_getfd, "1")] {
+        let ran =
+            scene.plain(&format!("ulimit -n 64; {outer} supervise --allow-host localhost -- bash -e work.sh")).ok();
+        assert_eq!(ran.stdout.lines().count(), 300);
+    }
+}

@@ -1,12 +1,13 @@
 //! One trapped call, and the copying of its arguments. Each is copied once: another thread may rewrite it.
 
 use std::io::{IoSlice, IoSliceMut};
+use std::sync::Arc;
 
 use nix::errno::Errno;
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 
-use super::{Stop, UNLISTED};
-use crate::policy::Rule;
+use super::{Outcome, Stop, UNLISTED};
+use crate::policy::{Action, Rule, Verdict};
 use crate::session::Session;
 use crate::session::tasks::Caller;
 use crate::sys::notify::{Listener, Notification};
@@ -18,8 +19,8 @@ pub struct Call<'a> {
     pub note: &'a Notification,
     pub name: &'static str,
     pub caller: Caller,
-    pub session: &'a Session,
-    pub listener: &'a Listener,
+    pub session: &'a Arc<Session>,
+    pub listener: &'a Arc<Listener>,
 }
 
 impl Call<'_> {
@@ -106,6 +107,10 @@ impl Call<'_> {
             address = address.wrapping_add(count as u64 * 8);
         }
         Ok(strings)
+    }
+
+    pub fn enforce(&self, action: &Action<'_>, verdict: &Verdict<'_>) -> Outcome<()> {
+        Ok(self.session.enforce(&self.caller, self.name, action, verdict)?)
     }
 
     pub fn refuse(&self, action: &'static str, target: String, rule: &Rule, errno: Errno) -> Stop {

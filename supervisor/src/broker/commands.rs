@@ -143,7 +143,7 @@ fn new_author(parent: &Author, command: &Command<'_>) -> Arc<Author> {
 
 fn enforce(call: &Call<'_>, command: &Command<'_>, verdict: &Verdict<'_>) -> Outcome<()> {
     call.confirm()?;
-    Ok(call.session.enforce(&call.caller, call.name, &Action::Exec(command), verdict)?)
+    call.enforce(&Action::Exec(command), verdict)
 }
 
 impl Broker {

@@ -3,6 +3,7 @@
 mod call;
 mod commands;
 mod connect;
+mod copies;
 mod exec;
 mod judge;
 mod links;
@@ -20,6 +21,7 @@ mod rename;
 mod resolve;
 mod save;
 mod sockets;
+mod tcp;
 mod terminal;
 mod wait;
 
@@ -111,7 +113,7 @@ pub struct Broker {
 pub struct Service {
     broker: Mutex<Broker>,
     session: Arc<Session>,
-    listener: Listener,
+    listener: Arc<Listener>,
 }
 
 impl Broker {
@@ -137,7 +139,7 @@ impl Broker {
             piped_programs: OnceCell::new(),
             pipes: RefCell::default(),
             losses: losses::Losses::new(),
-            sockets: sockets::Sockets::new(),
+            sockets: sockets::Sockets::new(&session),
             ipc: processes::IpcObjects::default(),
             closed: false,
             session,
@@ -148,7 +150,8 @@ impl Broker {
 
     /// Answers calls on a new thread, which inherits the Landlock layer of this one.
     pub fn serve(self, listener: Listener) -> std::io::Result<Arc<Service>> {
-        let service = Arc::new(Service { session: self.session.clone(), broker: Mutex::new(self), listener });
+        let service =
+            Arc::new(Service { session: self.session.clone(), broker: Mutex::new(self), listener: Arc::new(listener) });
         let serving = service.clone();
         std::thread::Builder::new().name("broker".to_owned()).spawn(move || serving.receive_all())?;
         Ok(service)

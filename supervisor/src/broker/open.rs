@@ -1,10 +1,13 @@
 //! `open`, `creat` and `truncate`.
 
+use std::fs::File;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl, openat};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::stat::Mode;
 
 use super::call::Call;
@@ -19,6 +22,12 @@ const PLAIN_MODE: u32 = 0o1777;
 
 pub fn descriptor(fd: OwnedFd, flags: OFlag) -> Reply {
     Reply::Descriptor { fd, cloexec: flags.contains(OFlag::O_CLOEXEC) }
+}
+
+fn in_memory(content: &[u8], flags: OFlag) -> nix::Result<OwnedFd> {
+    let file = File::from(memfd_create(c"supervise", MFdFlags::MFD_CLOEXEC)?);
+    file.write_all_at(content, 0).map_err(|error| super::errno_of(&error))?;
+    fs::reopen(&file, flags)
 }
 
 impl Broker {
@@ -110,6 +119,9 @@ impl Broker {
             // No file of the workspace, or one that the user handed over.
         } else if !writing {
             self.judge_file(call, node, Access::Read)?;
+            if let Some(content) = call.session.network.names.substitute(&node.path, &call.session.policy.network) {
+                return Ok(descriptor(in_memory(content.as_bytes(), flags)?, flags));
+            }
         } else if !node.stat.is_file() {
             self.judge_file(call, node, Access::Write)?;
         } else if self.can_be_drafted(call, node) {

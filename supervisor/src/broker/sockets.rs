@@ -3,44 +3,35 @@
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::fcntl::AT_FDCWD;
 use nix::sys::socket::sockopt::BindToDevice;
-use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, getsockname, getsockopt, setsockopt, socketpair};
-use nix::unistd::Pid;
-use parking_lot::Mutex;
+use nix::sys::socket::{
+    AddressFamily, SockFlag, SockType, SockaddrStorage, UnixAddr, getsockname, getsockopt, setsockopt, socketpair,
+};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::call::Call;
+use super::copies::Copies;
 use super::{Broker, DONE, Outcome, Reply};
 use crate::paths;
 use crate::policy::Rule;
 use crate::policy::files::Access;
 use crate::policy::programs::any_named;
 use crate::policy::rule::Permit;
+use crate::session::Session;
 use crate::sys::{fs, process, socket};
 
 const KIND: i32 = 0xf;
-const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Resolvers and other programs try UDP all the time, and fall back.
-static DATAGRAMS: Rule = Rule::block(
-    "no-udp",
-    "a datagram could go anywhere unjudged, so names resolve only through the proxy",
-    Permit::By("use a client that honours HTTPS_PROXY, or connect to a granted address"),
-)
-.quietly();
-
-type Copies = Arc<Mutex<FxHashMap<u64, OwnedFd>>>;
+static DATAGRAMS: Rule =
+    Rule::block("no-udp", "a datagram could go anywhere unjudged", Permit::By("--allow-udp")).quietly();
 
 pub struct Sockets {
-    /// Where `pidfd_getfd` is refused, as in Docker: our copies of sockets that are still unconnected, by inode.
-    copies: Option<Copies>,
-    swept: Instant,
-    /// The inodes of the sockets that the session has listened on.
-    pub listeners: FxHashSet<u64>,
+    pub copies: Option<Arc<Copies>>,
     /// By kind and name: the kernel keeps the names of each kind apart.
     pub abstract_names: FxHashMap<(i32, Vec<u8>), u64>,
     /// Sockets that were given out in place of UDP ones.
@@ -63,37 +54,8 @@ pub fn unix_address(path: &Path) -> Vec<u8> {
 }
 
 impl Sockets {
-    pub fn new() -> Self {
-        let probe = process::pidfd(Pid::this())
-            .and_then(|own| process::borrow_descriptor(Pid::this(), Pid::this(), own.as_raw_fd()));
-        let copies = probe.is_err().then(Copies::default);
-        Self {
-            copies,
-            swept: Instant::now(),
-            listeners: FxHashSet::default(),
-            abstract_names: FxHashMap::default(),
-            inert: FxHashSet::default(),
-        }
-    }
-
-    /// What drops our copy, which would keep a port taken or a connection open after the session has closed its own.
-    pub fn release(&self, inode: u64) -> impl FnOnce() + Send + use<> {
-        let copies = self.copies.clone();
-        move || copies.iter().for_each(|copies| drop(copies.lock().remove(&inode)))
-    }
-
-    /// Drops the copies that no member holds any more.
-    fn sweep(&mut self, call: &Call<'_>) {
-        let Some(mut copies) = self.copies.as_ref().map(|copies| copies.lock()).filter(|copies| !copies.is_empty())
-        else {
-            return;
-        };
-        let processes = call.session.tasks.lock().processes();
-        let tables = processes.iter().filter_map(|pid| std::fs::read_dir(format!("/proc/{pid}/fd")).ok());
-        let held: FxHashSet<_> =
-            tables.flatten().filter_map(|entry| std::fs::read_link(entry.ok()?.path()).ok()).collect();
-        copies.retain(|inode, _| held.contains(Path::new(&format!("socket:[{inode}]"))));
-        self.swept = Instant::now();
+    pub fn new(session: &Arc<Session>) -> Self {
+        Self { copies: Copies::if_needed(session), abstract_names: FxHashMap::default(), inert: FxHashSet::default() }
     }
 }
 
@@ -118,7 +80,7 @@ impl Broker {
             ("bind", Some(socket)) => self.bind(call, socket, address()?),
             (_, Some(socket)) => self.connect(call, socket, inode, address()?),
             // We kept no copy, so it already listens or is connected.
-            ("listen", None) if self.sockets.listeners.contains(&inode) => Ok(DONE),
+            ("listen", None) if call.session.network.listeners.has(inode) => Ok(DONE),
             ("connect", None) => Err(Errno::EISCONN.into()),
             (_, None) => Err(Errno::EINVAL.into()),
         }
@@ -128,6 +90,11 @@ impl Broker {
         let (domain, asked, protocol) = (call.int(0), call.int(1), call.int(2));
         let kind = match (domain, asked & KIND, protocol) {
             (libc::AF_INET | libc::AF_INET6, libc::SOCK_STREAM, 0 | libc::IPPROTO_TCP) => asked,
+            (libc::AF_INET | libc::AF_INET6, libc::SOCK_DGRAM, 0 | libc::IPPROTO_UDP)
+                if call.session.policy.network.udp =>
+            {
+                asked
+            }
             (libc::AF_INET | libc::AF_INET6, libc::SOCK_DGRAM, _) => {
                 // A TCP socket that is never connected answers the same questions about interfaces.
                 if any_named(&call.session.policy.network.inert_udp, &call.caller.image.names) {
@@ -146,13 +113,8 @@ impl Broker {
         if self.sockets.copies.is_none() && kind == asked {
             return Ok(Reply::Proceed);
         }
-        if self.sockets.swept.elapsed() > SWEEP_INTERVAL {
-            self.sockets.sweep(call);
-        }
         let fd = socket::create(domain, kind, protocol)?;
-        if let Some(copies) = &self.sockets.copies {
-            copies.lock().insert(fs::stat(&fd)?.id.inode, nix::unistd::dup(&fd)?);
-        }
+        self.sockets.copies.iter().try_for_each(|copies| copies.keep(&fd))?;
         Ok(Reply::Descriptor { fd, cloexec: asked & libc::SOCK_CLOEXEC != 0 })
     }
 
@@ -164,7 +126,7 @@ impl Broker {
             return Err(Errno::ENOTSOCK);
         }
         let socket = match &self.sockets.copies {
-            Some(copies) => copies.lock().get(&stat.id.inode).map(nix::unistd::dup).transpose()?,
+            Some(copies) => copies.get(stat.id.inode)?,
             None => Some(process::borrow_descriptor(call.caller.pid, call.note.tid, call.int(0))?),
         };
         call.confirm()?;
@@ -185,12 +147,12 @@ impl Broker {
                 return self.bind_file(call, socket, name);
             }
         }
-        match socket::bind(&socket, &address) {
-            Err(Errno::EADDRINUSE) if self.sockets.copies.is_some() => {
-                self.sockets.sweep(call);
+        match (socket::bind(&socket, &address), &self.sockets.copies) {
+            (Err(Errno::EADDRINUSE), Some(copies)) => {
+                copies.sweep(Duration::ZERO);
                 socket::bind(&socket, &address)?;
             }
-            result => result?,
+            (result, _) => result?,
         }
         Ok(DONE)
     }
@@ -218,15 +180,20 @@ impl Broker {
             let address: UnixAddr = getsockname(socket.as_raw_fd())?;
             let kind = socket::kind(socket)?;
             self.sockets.abstract_names.extend(address.as_abstract().map(|name| ((kind, name.to_vec()), inode)));
-        } else if getsockopt(socket, BindToDevice)? != "lo" {
+        } else if !is_public(call, socket)? && getsockopt(socket, BindToDevice)? != "lo" {
             // A server that the network can reach would send to hosts that nobody granted.
             setsockopt(socket, BindToDevice, &"lo".into())?;
         }
         socket::listen(socket, call.int(1))?;
-        self.sockets.listeners.insert(inode);
-        self.sockets.release(inode)();
+        call.session.network.listeners.add(inode);
+        self.sockets.copies.iter().for_each(|copies| copies.release(inode));
         Ok(DONE)
     }
+}
+
+fn is_public(call: &Call<'_>, socket: &OwnedFd) -> nix::Result<bool> {
+    let bound = socket::ip_address(&getsockname::<SockaddrStorage>(socket.as_raw_fd())?);
+    Ok(bound.is_some_and(|bound| bound.port() != 0 && call.session.policy.network.listen.contains(&bound.port())))
 }
 
 /// Only datagram pairs come here.

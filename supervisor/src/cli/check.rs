@@ -51,17 +51,12 @@ fn deciding<'a, 'p>(findings: &'a [Finding<'p>]) -> &'a Finding<'p> {
         .fold(&findings[0], |best, next| if next.verdict.decision() > best.verdict.decision() { next } else { best })
 }
 
-fn reason(finding: &Finding<'_>) -> String {
-    let detail = finding.verdict.detail.as_ref().map(|detail| format!(" ({})", text::escape(detail.as_bytes())));
-    format!("{}{}", finding.verdict.rule.reason, detail.unwrap_or_default())
-}
-
 fn as_json(findings: &[Finding<'_>]) -> Value {
     let describe = |finding: &Finding<'_>| {
         let rule = finding.verdict.rule;
         json!({
             "verdict": rule.decision, "action": finding.action, "target": finding.target, "rule": rule.id,
-            "layer": rule.layer.to_string(), "step": policy::step_of(rule).0, "reason": reason(finding),
+            "layer": rule.layer.to_string(), "step": policy::step_of(rule).0, "reason": finding.verdict.reason(),
             "instead": rule.instead, "permit": finding.remedy,
         })
     };
@@ -73,7 +68,7 @@ fn as_json(findings: &[Finding<'_>]) -> Value {
 fn explain(out: &mut impl Write, findings: &[Finding<'_>]) -> io::Result<()> {
     let decider = deciding(findings);
     let rule = decider.verdict.rule;
-    writeln!(out, "{} by rule {}: {}", rule.decision, rule.id, reason(decider))?;
+    writeln!(out, "{} by rule {}: {}", rule.decision, rule.id, decider.verdict.reason())?;
     let mut allowed = 0;
     for finding in findings {
         allowed += usize::from(finding.verdict.allows());

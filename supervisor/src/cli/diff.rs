@@ -29,7 +29,7 @@ pub struct Diff {
 
 /// A line of the session's text, with nothing in it that a terminal would obey.
 fn plain(line: &[u8]) -> String {
-    let pieces: Vec<String> = line.split_str("\t").map(text::escape).collect();
+    let pieces: Vec<String> = line.split_str("\t").map(text::visible).collect();
     pieces.join("\t")
 }
 

@@ -8,7 +8,9 @@ use anyhow::Context;
 use super::{PolicyFlags, Workspace};
 use crate::policy::commands::DANGEROUS_WORD;
 use crate::policy::deletion::MASS_DELETION;
+use crate::policy::secrets::IN_REQUEST;
 use crate::policy::{Layer, Rule};
+use crate::profile::groups::GROUPS;
 use crate::profile::source::{self, Source};
 use crate::profile::{Profile, format, node9, project};
 use crate::session::say;
@@ -17,7 +19,7 @@ use crate::{files, text};
 
 #[derive(clap::Subcommand)]
 pub enum ProfileTask {
-    /// List the profiles and shields
+    /// List the profiles, shields and groups of hosts
     List,
     /// Show the policy that a session here would get, and where each part comes from
     Show {
@@ -77,6 +79,9 @@ fn list(places: &Places, out: &mut impl Write) -> anyhow::Result<()> {
         let source = Source::parse(name.to_owned(), None, Layer::BuiltIn, content.into());
         row(&format!("{name}{}", if is_shield { " (shield)" } else { "" }), Layer::BuiltIn, source)?;
     }
+    for (name, members) in &*GROUPS {
+        writeln!(out, "{:20} {:9} {}", format!("@{name} (hosts)"), Layer::BuiltIn, members.join(" "))?;
+    }
     Ok(())
 }
 
@@ -88,6 +93,11 @@ fn show(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
     for (kind, what, layer) in &profile.grants {
         writeln!(out, "  {kind:6} {} ({layer})", text::escape(what.as_bytes()))?;
     }
+    for credential in &profile.credentials {
+        for key in &credential.keys {
+            writeln!(out, "  key    ${} is added on the way to {}", key.variable, credential.destination)?;
+        }
+    }
     let policy = &profile.policy;
     let files =
         policy.files.rules.iter().map(|(rule, _)| rule).chain(policy.files.mixed.iter().map(|mixed| &mixed.rule));
@@ -95,7 +105,16 @@ fn show(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
     let groups: [(&str, Vec<&Rule>); 3] = [
         ("File", files.chain(policy.deletion.limit.map(|_| &MASS_DELETION)).collect()),
         ("Command", policy.commands.rules.iter().map(|(rule, _)| rule).chain(words).collect()),
-        ("Host", policy.network.rules.iter().map(|(rule, _)| rule).collect()),
+        (
+            "Host",
+            policy
+                .network
+                .rules
+                .iter()
+                .map(|(rule, _)| rule)
+                .chain(policy.network.reviews_secrets.then_some(&IN_REQUEST))
+                .collect(),
+        ),
     ];
     for (kind, rules) in groups.iter().filter(|(_, rules)| !rules.is_empty()) {
         writeln!(out, "\n{kind} rules, in the order in which they are tried")?;

@@ -110,7 +110,7 @@ mod tests {
     use super::*;
     use crate::confine::Reads;
 
-    const MODE: Mode = Mode { reads: Reads::Brokered, scoped_signals: true };
+    const MODE: Mode = Mode { reads: Reads::Brokered, scoped_signals: true, udp: false };
 
     #[test]
     fn each_call_is_listed_once_and_exists_on_x86_64() {

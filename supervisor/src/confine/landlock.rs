@@ -132,8 +132,10 @@ pub fn build(kernel: Kernel, policy: &Policy, reads: Reads, session_folder: &Pat
     outer.allow_standard_streams(all);
 
     let mut ruleset = strict(abi)?;
-    if !AccessNet::from_all(abi).is_empty() {
-        ruleset = ruleset.handle_access(AccessNet::from_all(abi))?;
+    let tcp = AccessNet::BindTcp | AccessNet::ConnectTcp;
+    let network = if policy.network.udp { AccessNet::from_all(abi) & tcp } else { AccessNet::from_all(abi) };
+    if !network.is_empty() {
+        ruleset = ruleset.handle_access(network)?;
     }
     if kernel.scopes_signals() {
         ruleset = ruleset.scope(Scope::from_all(abi))?;

@@ -47,6 +47,7 @@ pub enum Treatment {
 pub struct Mode {
     pub reads: Reads,
     pub scoped_signals: bool,
+    pub udp: bool,
 }
 
 #[derive(Debug)]
@@ -88,7 +89,7 @@ fn one_of(argument: usize, values: &[i32]) -> Vec<Vec<Test>> {
 }
 
 pub fn rows(mode: Mode) -> Vec<Row> {
-    [own_state(), files(mode), processes(mode), sockets()].into_iter().flatten().collect()
+    [own_state(), files(mode), processes(mode), sockets(mode)].into_iter().flatten().collect()
 }
 
 fn own_state() -> Vec<Row> {
@@ -310,7 +311,7 @@ fn processes(mode: Mode) -> Vec<Row> {
     ]
 }
 
-fn sockets() -> Vec<Row> {
+fn sockets(mode: Mode) -> Vec<Row> {
     use libc::*;
     const KIND: i32 = 0xf;
     let no_fast_open = |flags: usize| [vec![masked(flags, MSG_FASTOPEN, 0)]];
@@ -325,8 +326,20 @@ fn sockets() -> Vec<Row> {
         (IPPROTO_IP, &[IP_TOS, IP_TTL, IP_RECVERR, IP_MTU_DISCOVER, IP_FREEBIND, IP_BIND_ADDRESS_NO_PORT]),
         (IPPROTO_IPV6, &[IPV6_V6ONLY, IPV6_TCLASS, IPV6_UNICAST_HOPS, IPV6_RECVERR, IPV6_MTU_DISCOVER]),
     ];
-    let listed =
-        options.into_iter().flat_map(|(level, names)| names.iter().map(move |&name| vec![is(1, level), is(2, name)]));
+    #[rustfmt::skip]
+    let for_udp: [(i32, &[i32]); 3] = [
+        (IPPROTO_UDP, &[UDP_SEGMENT, UDP_GRO]),
+        (IPPROTO_IP, &[
+            IP_PKTINFO, IP_RECVTOS, IP_RECVTTL, IP_MULTICAST_IF, IP_MULTICAST_TTL, IP_MULTICAST_LOOP,
+            IP_ADD_MEMBERSHIP, IP_DROP_MEMBERSHIP,
+        ]),
+        (IPPROTO_IPV6, &[
+            IPV6_RECVPKTINFO, IPV6_RECVTCLASS, IPV6_DONTFRAG, IPV6_MULTICAST_IF, IPV6_MULTICAST_HOPS,
+            IPV6_MULTICAST_LOOP, IPV6_ADD_MEMBERSHIP, IPV6_DROP_MEMBERSHIP,
+        ]),
+    ];
+    let options = options.into_iter().chain(for_udp.into_iter().filter(|_| mode.udp));
+    let listed = options.flat_map(|(level, names)| names.iter().map(move |&name| vec![is(1, level), is(2, name)]));
     vec![
         pass(
             "accept accept4 getsockname getpeername getsockopt shutdown recvfrom recvmsg recvmmsg",
@@ -335,7 +348,7 @@ fn sockets() -> Vec<Row> {
         trap(
             "socket",
             Handler::Socket,
-            "TCP, Unix and `NETLINK_ROUTE` only. A Unix datagram socket becomes seqpacket, so that no send can name a destination.",
+            "TCP, Unix and `NETLINK_ROUTE` only, and UDP with `--allow-udp`. A Unix datagram socket becomes seqpacket, so that no send can name a destination.",
         ),
         trap("socketpair", Handler::Socket, "Stream and seqpacket pairs pass. A datagram pair becomes seqpacket.")
             .unless([SOCK_STREAM, SOCK_SEQPACKET].map(|kind| vec![is(0, AF_UNIX), masked(1, KIND, kind)])),
@@ -363,7 +376,7 @@ mod tests {
              and x32 entries.\nA call that an architecture lacks is skipped there. The page is made from \
              `supervisor/src/confine/table.rs`\nby `UPDATE_DOCS=1 cargo test`.\n\n| Calls | Treatment | Why |\n|-|-|-|\n",
         );
-        for row in rows(Mode { reads: Reads::Brokered, scoped_signals: true }) {
+        for row in rows(Mode { reads: Reads::Brokered, scoped_signals: true, udp: false }) {
             let calls: Vec<String> = row.calls.split_whitespace().map(|call| format!("`{call}`")).collect();
             let treatment = match row.treatment {
                 Treatment::Pass => "pass".to_owned(),

@@ -1,155 +1,233 @@
-//! An HTTP proxy for this session alone. A name is resolved here, once, and only if it is granted.
+//! The HTTP side of the session's proxy: `CONNECT`, whole URLs, and the base URLs at which keys are added.
 
-use std::convert::Infallible;
-use std::net::SocketAddr;
+use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
-use http_body_util::{Either, Full};
-use hyper::body::{Bytes, Incoming};
-use hyper::header::{CONTENT_TYPE, HOST, HeaderValue};
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper::client::conn::http1::SendRequest;
+use hyper::ext::ReasonPhrase;
+use hyper::header::{CONTENT_TYPE, HOST, HeaderValue, PROXY_AUTHORIZATION};
+use hyper::http::uri::PathAndQuery;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode, Uri};
+use hyper_util::client::proxy::matcher::Intercept;
 use hyper_util::rt::TokioIo;
-use tokio::net::{TcpListener, TcpStream};
+use parking_lot::Mutex;
 
+use super::bodies::{self, Body};
+use super::dial::{Client, Failure, Link};
+use super::{Stream, Task, inject, tls, tunnel};
 use crate::policy::hosts::{Destination, Host};
-use crate::policy::{self, Action, Verdict};
-use crate::session::Session;
-use crate::session::tasks::Caller;
+use crate::text;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-
-type Answer = Response<Either<Incoming, Full<Bytes>>>;
-/// What the client is told in place of the host's answer.
-type Failure = (StatusCode, String);
-
-/// Serves on a thread of its own, until the process ends.
-pub fn start(session: Arc<Session>, listener: std::net::TcpListener) -> std::io::Result<()> {
-    listener.set_nonblocking(true)?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let listener = runtime.block_on(async { TcpListener::from_std(listener) })?;
-    std::thread::Builder::new().spawn(move || runtime.block_on(accept(session, listener))).map(drop)
+/// Where a request goes.
+#[derive(Clone, PartialEq, Eq)]
+struct Site {
+    destination: Destination,
+    is_tls: bool,
 }
 
-async fn accept(session: Arc<Session>, listener: TcpListener) {
-    loop {
-        let Ok((stream, peer)) = listener.accept().await else {
-            // Out of descriptors, most likely.
-            tokio::time::sleep(Duration::from_millis(50)).await;
-            continue;
-        };
-        let Some(caller) = session.proxy_clients.lock().remove(&peer) else { continue };
-        let _ = stream.set_nodelay(true);
-        let client = Arc::new(Client { session: session.clone(), caller });
-        let service = service_fn(move |request| client.clone().answer(request));
-        let mut server = hyper::server::conn::http1::Builder::new();
-        server.preserve_header_case(true).half_close(true);
-        tokio::spawn(server.serve_connection(TokioIo::new(stream), service).with_upgrades());
+struct Sender {
+    site: Site,
+    requests: SendRequest<Body>,
+    via: Option<Intercept>,
+}
+
+/// One connection from the session.
+struct Connection {
+    client: Client,
+    /// In a tunnel: the one host that its requests go to, which is judged already.
+    fixed: Option<Destination>,
+    unused: Mutex<Option<Link>>,
+    idle: Mutex<Option<Sender>>,
+}
+
+/// Why a request has no answer from its host.
+enum Problem {
+    Failed(Failure),
+    /// The host had closed an idle connection. Closing the client's too makes it try again, as it would natively.
+    Stale,
+}
+
+impl From<Failure> for Problem {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
     }
 }
 
-struct Client {
-    session: Arc<Session>,
-    caller: Caller,
+pub fn serve(client: Client, stream: Box<dyn Stream>, tunnel: Option<(Destination, Link)>) -> Task<()> {
+    let (fixed, link) = tunnel.unzip();
+    let connection = Arc::new(Connection { client, fixed, unused: Mutex::new(link), idle: Mutex::default() });
+    let service = service_fn(move |request| connection.clone().answer(request));
+    let mut server = hyper::server::conn::http1::Builder::new();
+    server.preserve_header_case(true).half_close(true);
+    let serving = server.serve_connection(TokioIo::new(stream), service).with_upgrades();
+    Box::pin(async move { drop(serving.await) })
 }
 
-impl Client {
-    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Answer, Infallible> {
+fn bad_request(message: impl Into<String>) -> Failure {
+    Failure::new(StatusCode::BAD_REQUEST, message.into())
+}
+
+fn whole(text: String) -> Body {
+    Full::from(text).map_err(|never| match never {}).boxed()
+}
+
+/// Clients show nothing of the answer to `CONNECT` but its first line, so that names the rule too.
+fn refusal(failure: Failure) -> Response<Body> {
+    let mut answer = Response::new(whole(format!("supervise: {}\n", text::escape(failure.message.as_bytes()))));
+    *answer.status_mut() = failure.status;
+    answer.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+    if let Some(rule) = failure.rule {
+        answer
+            .headers_mut()
+            .extend(rule.parse().map(|rule| (hyper::header::HeaderName::from_static("supervise-rule"), rule)));
+        let phrase = ReasonPhrase::try_from(format!("Refused by supervise rule {rule}"));
+        phrase.into_iter().for_each(|phrase| drop(answer.extensions_mut().insert(phrase)));
+    }
+    answer
+}
+
+fn destination_of(uri: &Uri, default_port: u16) -> Result<Destination, Failure> {
+    let host: Host = uri.host().unwrap_or_default().parse().map_err(bad_request)?;
+    Ok(Destination { host, port: uri.port_u16().unwrap_or(default_port) })
+}
+
+impl Connection {
+    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> io::Result<Response<Body>> {
         let result = match *request.method() {
-            Method::CONNECT => self.tunnel(request).await,
+            Method::CONNECT => self.tunnel(request).await.map_err(Problem::from),
             _ => self.forward(request).await,
         };
-        Ok(result.unwrap_or_else(|(status, message)| {
-            let mut answer = Response::new(Either::Right(format!("supervise: {message}\n").into()));
-            *answer.status_mut() = status;
-            answer.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
-            answer
-        }))
+        result.or_else(|problem| match problem {
+            Problem::Failed(failure) => Ok(refusal(failure)),
+            Problem::Stale => Err(io::ErrorKind::ConnectionReset.into()),
+        })
     }
 
-    async fn tunnel(&self, request: Request<Incoming>) -> Result<Answer, Failure> {
-        let mut upstream = self.connect(request.uri(), 443).await?;
-        tokio::spawn(async move {
-            if let Ok(upgraded) = hyper::upgrade::on(request).await {
-                let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(upgraded), &mut upstream).await;
-            }
-        });
-        Ok(Response::new(Either::Right(Full::default())))
+    fn is_proxy(&self, destination: &Destination) -> bool {
+        *destination == self.client.session.network.proxy.into()
     }
 
-    async fn forward(&self, mut request: Request<Incoming>) -> Result<Answer, Failure> {
-        let bad = |message: &str| (StatusCode::BAD_REQUEST, message.to_owned());
-        let uri = request.uri().clone();
-        if uri.scheme_str() != Some("http") {
-            return Err(bad("the proxy takes CONNECT, or a whole http:// URL"));
+    async fn tunnel(&self, request: Request<Incoming>) -> Result<Response<Body>, Failure> {
+        if self.fixed.is_some() {
+            return Err(bad_request("a tunnel cannot hold another"));
         }
-        let upstream = self.connect(&uri, 80).await?;
-        // Another `Host` would reach another site on the same server.
-        let host = uri.authority().and_then(|authority| authority.as_str().rsplit('@').next()?.parse().ok());
-        request.headers_mut().insert(HOST, host.ok_or_else(|| bad("the host is no header value"))?);
-        request.headers_mut().remove("proxy-connection");
-        request.headers_mut().remove("proxy-authorization");
-        *request.uri_mut() = uri.path_and_query().cloned().map_or_else(Uri::default, Uri::from);
-        let failed = |error: hyper::Error| (StatusCode::BAD_GATEWAY, format!("the host did not answer: {error}"));
-        let mut client = hyper::client::conn::http1::Builder::new();
-        let handshake = client.preserve_header_case(true).handshake(TokioIo::new(upstream));
-        let (mut sender, connection) = handshake.await.map_err(failed)?;
-        tokio::spawn(connection);
-        Ok(sender.send_request(request).await.map_err(failed)?.map(Either::Left))
-    }
-
-    async fn connect(&self, uri: &Uri, default_port: u16) -> Result<TcpStream, Failure> {
-        let host: Host = uri.host().unwrap_or_default().parse().map_err(|error| (StatusCode::BAD_REQUEST, error))?;
-        let destination = Destination { host, port: uri.port_u16().unwrap_or(default_port) };
-        let programs = &self.caller.image.names;
-        self.enforce(
-            &destination,
-            &policy::decide(&self.session.policy, &Action::Connect { destination: &destination, programs }),
-        )?;
-        let unreachable =
-            |error: std::io::Error| (StatusCode::BAD_GATEWAY, format!("cannot reach {destination}: {error}"));
-        let addresses: Vec<SocketAddr> = match &destination.host {
-            Host::Address(address) => vec![SocketAddr::new(*address, destination.port)],
-            Host::Name(name) => {
-                let found = tokio::net::lookup_host((name.as_str(), destination.port)).await.map_err(unreachable)?;
-                self.permitted(found.collect())?
+        let (client, asked) = (self.client.clone(), destination_of(request.uri(), 443)?);
+        // A client that ignores `NO_PROXY` asks the proxy for a base URL of the proxy's own.
+        let outward = match self.is_proxy(&asked) {
+            true => None,
+            false => {
+                let destination = client.permit(&asked).await?;
+                Some((client.open(&destination, destination.port == 80).await?, destination))
             }
         };
-        let mut failure = std::io::Error::other("it has no address");
-        for address in addresses {
-            match tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await {
-                Ok(Ok(stream)) => return stream.set_nodelay(true).map(|()| stream).map_err(unreachable),
-                Ok(Err(error)) => failure = error,
-                Err(elapsed) => failure = elapsed.into(),
+        tokio::spawn(async move {
+            let Ok(upgraded) = hyper::upgrade::on(request).await else { return };
+            let stream = Box::new(TokioIo::new(upgraded));
+            match outward {
+                Some((link, destination)) => drop(tunnel::carry(client, stream, destination, link).await),
+                None => serve(client, stream, None).await,
             }
-        }
-        Err(unreachable(failure))
+        });
+        Ok(Response::new(whole(String::new())))
     }
 
-    /// Whoever controls a granted name could point it at this machine or its network.
-    fn permitted(&self, addresses: Vec<SocketAddr>) -> Result<Vec<SocketAddr>, Failure> {
-        let judge =
-            |address: SocketAddr| self.session.policy.network.decide_resolved(address, &self.caller.image.names);
-        let (allowed, refused): (Vec<SocketAddr>, Vec<SocketAddr>) =
-            addresses.into_iter().partition(|&address| judge(address).allows());
-        if let Some(&address) = refused.first().filter(|_| allowed.is_empty()) {
-            self.enforce(&address.into(), &judge(address))?;
+    async fn forward(&self, mut request: Request<Incoming>) -> Result<Response<Body>, Problem> {
+        let (network, uri) = (&self.client.session.network, request.uri().clone());
+        let mut path = uri.path_and_query().cloned().unwrap_or(PathAndQuery::from_static("/"));
+        let asked = match (&self.fixed, uri.scheme_str()) {
+            (Some(fixed), _) => fixed.clone(),
+            (None, Some("http")) => destination_of(&uri, 80)?,
+            (None, None) => network.proxy.into(),
+            (None, Some(_)) => return Err(bad_request("the proxy takes CONNECT, or a whole http:// URL").into()),
+        };
+        let (mut site, credential) = if self.is_proxy(&asked) {
+            let found = network.at_base_url(&path);
+            let (credential, rest) =
+                found.ok_or_else(|| bad_request("the proxy takes CONNECT, or a whole http:// URL"))?;
+            path = rest;
+            (Site { destination: credential.destination.clone(), is_tls: credential.is_tls() }, Some(credential))
+        } else {
+            (Site { destination: asked.clone(), is_tls: false }, network.plain_api(&asked))
+        };
+        if self.fixed.is_none() {
+            site.destination = self.client.permit(&site.destination).await?;
         }
-        Ok(allowed)
+
+        let inside = hyper::upgrade::on(&mut request);
+        let (mut head, body) = request.into_parts();
+        head.headers.remove("proxy-connection");
+        head.headers.remove(PROXY_AUTHORIZATION);
+        // Another `Host` would reach another site on the same server.
+        let authority = site.destination.to_string();
+        let authority = authority.strip_suffix(if site.is_tls { ":443" } else { ":80" }).unwrap_or(&authority);
+        let is_local =
+            !self.is_proxy(&asked) && matches!(site.destination.host, Host::Address(address) if address.is_loopback());
+        if !is_local || !head.headers.contains_key(HOST) {
+            head.headers.insert(HOST, authority.parse().map_err(|_| bad_request("the host is no header value"))?);
+        }
+        let (body, stopped) = match credential {
+            // The conversation goes to the model whatever it holds.
+            Some(credential) => {
+                network.add_keys(credential, &mut head.headers);
+                (body.map_err(io::Error::other).boxed(), None)
+            }
+            None => bodies::reviewed(&self.client, &site.destination, &head, body).await?,
+        };
+
+        let (mut sender, is_reused) = self.sender(&site).await?;
+        head.uri = match &sender.via {
+            Some(proxy) => {
+                head.headers.extend(proxy.basic_auth().map(|login| (PROXY_AUTHORIZATION, login.clone())));
+                format!("http://{authority}{path}").parse().map_err(|_| bad_request("this is no URL"))?
+            }
+            None => path.into(),
+        };
+        let mut answer = match sender.requests.send_request(Request::from_parts(head, body)).await {
+            Ok(answer) => answer,
+            Err(error) => {
+                return Err(match stopped.and_then(|mut stopped| stopped.try_recv().ok()) {
+                    Some(refusal) => refusal.into(),
+                    None if is_reused => Problem::Stale,
+                    None => Failure::unreachable(&site.destination, &io::Error::other(error)).into(),
+                });
+            }
+        };
+        *self.idle.lock() = Some(sender);
+        if answer.status() == StatusCode::SWITCHING_PROTOCOLS {
+            let outside = hyper::upgrade::on(&mut answer);
+            tokio::spawn(async move {
+                if let (Ok(inside), Ok(outside)) = (inside.await, outside.await) {
+                    let _ = tunnel::splice(&mut TokioIo::new(inside), &mut TokioIo::new(outside)).await;
+                }
+            });
+        }
+        Ok(inject::without_keys(credential, answer))
     }
 
-    fn enforce(&self, destination: &Destination, verdict: &Verdict<'_>) -> Result<(), Failure> {
-        let action = Action::Connect { destination, programs: &self.caller.image.names };
-        self.session.enforce(&self.caller, "proxy", &action, verdict).map_err(|_| {
-            let (rule, remedy) = (verdict.rule, verdict.rule.remedy(action.flag()));
-            match verdict.allows() {
-                true => (StatusCode::SERVICE_UNAVAILABLE, "the audit trail cannot be written".to_owned()),
-                false => (
-                    StatusCode::FORBIDDEN,
-                    format!("{destination} is refused by rule {}: {}. To permit: {remedy}", rule.id, rule.reason),
-                ),
-            }
-        })
+    /// Also returns whether it has carried a request before.
+    async fn sender(&self, site: &Site) -> Result<(Sender, bool), Failure> {
+        let idle = self.idle.lock().take().filter(|sender| sender.site == *site);
+        if let Some(mut sender) = idle
+            && sender.requests.ready().await.is_ok()
+        {
+            return Ok((sender, true));
+        }
+        let unused = self.unused.lock().take();
+        let Link { mut stream, via } = match unused {
+            Some(link) => link,
+            None => self.client.open(&site.destination, !site.is_tls).await?,
+        };
+        let failed = |error: io::Error| Failure::unreachable(&site.destination, &error);
+        if site.is_tls {
+            stream = tls::connect(stream, &site.destination.host.to_string()).await.map_err(failed)?;
+        }
+        let mut builder = hyper::client::conn::http1::Builder::new();
+        let handshake = builder.preserve_header_case(true).handshake(TokioIo::new(stream));
+        let (requests, connection) = handshake.await.map_err(|error| failed(io::Error::other(error)))?;
+        tokio::spawn(connection.with_upgrades());
+        Ok((Sender { site: site.clone(), requests, via }, false))
     }
 }

@@ -71,7 +71,7 @@ impl MixedFile {
             Format::Toml => toml::from_str(text()?).map_err(|error| error.message().to_owned())?,
             Format::GitConfig | Format::GitLink => {
                 for (key, value) in git_config::parse(content)? {
-                    let (key, value) = (text::escape(&key), value.map(|value| value.escape_ascii().to_string()));
+                    let (key, value) = (text::visible(&key), value.map(|value| value.escape_ascii().to_string()));
                     if self.guards(&key, value.as_deref()) {
                         guarded.entry(vec![key]).or_default().push(value.into());
                     }

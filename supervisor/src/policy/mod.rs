@@ -13,6 +13,7 @@ pub mod pipes;
 pub mod programs;
 pub mod rule;
 pub mod script;
+pub mod secrets;
 pub mod shape;
 pub mod shell;
 pub mod sql;
@@ -34,6 +35,7 @@ pub struct Policy {
     pub commands: CommandPolicy,
     pub deletion: DeletionPolicy,
     pub network: NetworkPolicy,
+    pub secrets: secrets::Scanner,
 }
 
 pub enum Action<'a> {
@@ -48,6 +50,13 @@ pub enum Action<'a> {
         destination: &'a Destination,
         programs: &'a [Vec<u8>],
     },
+    /// Asking for the address of a name, where no port is known yet.
+    Resolve(&'a str),
+    /// A part of a request that goes out without encryption.
+    Send {
+        destination: &'a Destination,
+        bytes: &'a [u8],
+    },
     /// A Unix socket that the session did not make. An abstract name starts with `@`.
     Socket(&'a Path),
 }
@@ -57,6 +66,13 @@ pub fn decide<'p>(policy: &'p Policy, action: &Action<'_>) -> Verdict<'p> {
         Action::File { path, access, facts } => policy.files.decide(path, access, facts),
         Action::Exec(command) => commands::decide(policy, command),
         Action::Connect { destination, programs } => policy.network.decide(destination, programs),
+        Action::Resolve(name) => policy.network.decide_name(name),
+        Action::Send { bytes, .. } => {
+            match policy.network.reviews_secrets.then(|| policy.secrets.find_encoded(bytes)) {
+                Some(Some(name)) => Verdict::about(&secrets::IN_REQUEST, name.to_owned()),
+                _ => (&hosts::GRANTED).into(),
+            }
+        }
         Action::Socket(path) => policy.network.decide_socket(path),
     }
 }
@@ -84,7 +100,8 @@ impl Action<'_> {
             Self::File { access: Access::Read, .. } => "read",
             Self::File { .. } => "write",
             Self::Exec(_) => "exec",
-            Self::Connect { .. } | Self::Socket(_) => "connect",
+            Self::Connect { .. } | Self::Resolve(_) | Self::Socket(_) => "connect",
+            Self::Send { .. } => "send",
         }
     }
 
@@ -92,7 +109,10 @@ impl Action<'_> {
         match self {
             Self::File { path, .. } | Self::Socket(path) => text::path(path),
             Self::Exec(command) => text::command_line(command.arguments),
-            Self::Connect { destination, .. } => destination.to_string(),
+            Self::Connect { destination, .. } | Self::Send { destination, .. } => {
+                text::escape(destination.to_string().as_bytes())
+            }
+            Self::Resolve(name) => text::escape(name.as_bytes()),
         }
     }
 
@@ -108,8 +128,8 @@ impl Action<'_> {
         let word = |path: &Path| text::word(crate::paths::bytes(path));
         match self {
             Self::File { path, .. } => Some(format!("--{} {}", self.name(), word(files::drafted(path)))),
-            Self::Exec(_) => None,
-            Self::Connect { destination, .. } => Some(format!("--allow-host {destination}")),
+            Self::Exec(_) | Self::Send { .. } => None,
+            Self::Connect { .. } | Self::Resolve(_) => Some(format!("--allow-host {}", self.target())),
             Self::Socket(path) => Some(format!("--allow-socket {}", word(path))),
         }
     }

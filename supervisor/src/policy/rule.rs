@@ -142,6 +142,11 @@ impl<'p> Verdict<'p> {
         self.decision() == Decision::Allow
     }
 
+    pub fn reason(&self) -> String {
+        let detail = self.detail.as_ref().map(|detail| format!(" ({})", crate::text::escape(detail.as_bytes())));
+        format!("{}{}", self.rule.reason, detail.unwrap_or_default())
+    }
+
     pub fn about(rule: &'p Rule, detail: String) -> Self {
         Self { rule, detail: Some(detail) }
     }

@@ -60,6 +60,7 @@ pub struct Shape {
     pub without_regex: Vec<LazyRegex>,
     pub output_is_run: bool,
     pub outside_scratch: bool,
+    pub carries_secret: bool,
     pub parent: Vec<WildMatch>,
     pub without_parent: Vec<WildMatch>,
     /// At least one of these must hold too.
@@ -133,6 +134,21 @@ impl<'a> Subject<'a> {
         texts.chain([self.fed()]).any(|text| sql::statements(text).iter().any(|found| wanted.contains(found)))
     }
 
+    /// In an argument, in the input, or in a file that it is told to send, as by `-d @file` or `-T file`.
+    fn carries_secret(&self) -> bool {
+        const MAX_FILES: usize = 8;
+        let (words, facts) = (&self.invocation.arguments, self.command.facts);
+        let after_flag =
+            words.windows(2).filter(|pair| [&b"-T"[..], b"--upload-file", b"--post-file"].contains(&&pair[0][..]));
+        let marked =
+            words.iter().filter_map(|word| Some(word.split_once_str("@").or(word.split_once_str("--post-file="))?.1));
+        let files =
+            marked.chain(after_flag.map(|pair| &pair[1][..])).take(MAX_FILES).filter_map(|name| facts.read(name));
+        let input = std::iter::once_with(|| self.command.input.map(<[u8]>::to_vec).or_else(|| facts.input())).flatten();
+        let is_secret = |text: &[u8]| self.policy.secrets.find_encoded(text).is_some();
+        words.iter().any(|word| is_secret(word)) || input.chain(files).any(|text| is_secret(&text))
+    }
+
     fn is(&self, operand: &[u8], target: Target) -> bool {
         // As `check` sees it. In a session the shell has expanded it.
         let operand = match operand {
@@ -180,6 +196,7 @@ impl Shape {
             && self.sql.is_empty()
             && self.regex.is_empty()
             && !self.output_is_run
+            && !self.carries_secret
             && self.any.is_empty()
     }
 
@@ -244,6 +261,7 @@ impl Shape {
             && self.regex.iter().all(found)
             && !self.without_regex.iter().any(found)
             && (self.sql.is_empty() || subject.has_sql(&self.sql))
+            && (!self.carries_secret || subject.carries_secret())
             && (self.paths.is_empty() || enough(&is_in_paths))
             && self.target.is_none_or(|target| enough(&|text| is_target(text, target)))
             && (self.any.is_empty() || self.any.iter().any(|shape| shape.matches(subject, operands, wary)))

@@ -10,14 +10,16 @@ use wildmatch::WildMatch;
 
 use super::expand::Variables;
 use super::format::Text;
+use super::groups::Hosts;
 use super::source::{MAX_SIZE, Source};
-use super::{Options, Profile, Setting, rules, surroundings};
+use super::{Options, Profile, Setting, credentials, rules, surroundings};
 use crate::policy::Layer;
 use crate::policy::commands::DANGEROUS_WORD;
 use crate::policy::deletion::MASS_DELETION;
 use crate::policy::files::{DRAFT_SUFFIXES, FilePolicy};
 use crate::policy::hosts::HostPattern;
 use crate::policy::path_set::{PathSet, Pattern};
+use crate::policy::secrets::IN_REQUEST;
 use crate::{files, paths, text};
 
 /// Reads the values of one profile, and reports a mistake at its line.
@@ -89,12 +91,19 @@ impl Reader<'_> {
             .collect()
     }
 
+    /// Also true if no file is named.
+    pub fn finds(&self, names: &[Text], text: &str) -> anyhow::Result<bool> {
+        let has_text =
+            |file: &PathBuf| files::read_small(file, MAX_SIZE).is_ok_and(|content| content.contains_str(text));
+        Ok(names.is_empty() || self.fixed_paths(names)?.iter().any(has_text))
+    }
+
     pub fn hosts(&self, texts: &[Text]) -> anyhow::Result<Vec<HostPattern>> {
         let mut hosts = Vec::new();
         for text in texts {
             if let Some(host) = self.text(text)? {
                 let named = |error: String| self.source.error(text, format!("in \"{}\": {error}", **text));
-                hosts.push(String::from_utf8_lossy(&host).parse().map_err(named)?);
+                hosts.extend(String::from_utf8_lossy(&host).parse::<Hosts>().map_err(named)?.patterns);
             }
         }
         Ok(hosts)
@@ -131,8 +140,12 @@ pub fn compile(sources: &[Source], options: &Options, setting: &Setting<'_>) -> 
             add_grants(&mut profile, reader)?;
             add_command_settings(&mut profile, reader)?;
             add_launch_settings(&mut profile, reader, setting.program)?;
+            for written in source.document.credential.iter().filter(|written| !disabled.names(&written.id)) {
+                credentials::add(&mut profile, reader, written, options)?;
+            }
         }
     }
+    profile.policy.network.reviews_secrets = !disabled.has(&IN_REQUEST)?;
     if disabled.has(&DANGEROUS_WORD)? {
         profile.policy.commands.dangerous_words.clear();
     }
@@ -140,6 +153,11 @@ pub fn compile(sources: &[Source], options: &Options, setting: &Setting<'_>) -> 
         profile.policy.deletion.limit = None;
     }
     add_flags(&mut profile, options, setting.current_folder)?;
+    ensure!(
+        !profile.policy.network.udp || !profile.policy.network.rules.iter().any(|(rule, _)| rule.locked),
+        "the machine's policy locks a rule about hosts, which would not hold for UDP; do not allow UDP"
+    );
+    profile.policy.secrets = credentials::scanner(&profile);
     surroundings::protect(&mut profile.policy.files, sources, setting)?;
     readers
         .iter()
@@ -179,6 +197,9 @@ fn add_grants(profile: &mut Profile, reader: &Reader<'_>) -> anyhow::Result<()> 
         network.sockets.extend(reader.text(text)?.map(|name| socket(&name, reader.variables.workspace)));
     }
 
+    network.listen.extend(&document.network.listen);
+    network.udp |= document.network.udp;
+    network.asks |= document.network.ask;
     network.inert_udp.extend(rules::wildcards(&document.network.inert_udp));
 
     let files =
@@ -232,10 +253,8 @@ fn add_launch_settings(profile: &mut Profile, reader: &Reader<'_>, program: Opti
     }
     profile.rebuildable.extend(document.undo.rebuildable.clone());
     let launch = &document.launch;
-    let has_text =
-        |file: &PathBuf| files::read_small(file, MAX_SIZE).is_ok_and(|content| content.contains_str(&launch.if_text));
     if launch.program.as_ref().is_none_or(|name| program.is_some_and(|program| paths::name(program) == name.as_bytes()))
-        && (launch.if_files.is_empty() || reader.fixed_paths(&launch.if_files)?.iter().any(has_text))
+        && reader.finds(&launch.if_files, &launch.if_text)?
     {
         profile.arguments.extend(launch.arguments.iter().cloned());
         profile.notices.extend(launch.notice.clone());
@@ -265,7 +284,10 @@ fn add_flags(profile: &mut Profile, options: &Options, current_folder: &Path) ->
     let network = &mut profile.policy.network;
     profile.grants.extend(options.allow_host.iter().map(|host| ("host", host.to_string(), Layer::Flags)));
     profile.grants.extend(options.allow_socket.iter().map(|path| ("socket", text::path(path), Layer::Flags)));
-    network.hosts.extend(options.allow_host.iter().cloned());
+    network.hosts.extend(options.allow_host.iter().flat_map(|hosts| hosts.patterns.clone()));
+    network.listen.extend(&options.listen);
+    network.udp |= options.allow_udp;
+    network.asks |= options.ask_hosts;
     network.sockets.extend(options.allow_socket.iter().map(|name| socket(paths::bytes(name), current_folder)));
     for variable in &options.env {
         ensure!(!variable.is_empty() && !variable.starts_with('='), "--env needs the name of a variable");

@@ -76,6 +76,7 @@ pub struct Document {
     pub mixed_file: Vec<MixedFile>,
     pub command_rule: Vec<Placed<CommandRule>>,
     pub host_rule: Vec<HostRule>,
+    pub credential: Vec<Credential>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -102,7 +103,7 @@ pub struct Files {
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Network {
-    /// Hosts, such as `example.com`, `*.example.com:443`, `10.0.0.0/8` or a URL.
+    /// Hosts, such as `example.com`, `*.example.com:443`, `10.0.0.0/8`, a URL, or a group such as `@npm`.
     pub allow: Vec<Text>,
     /// Hosts that a program tries and does without. Their refusal is in the audit trail, and not in the summary.
     pub quiet: Vec<Text>,
@@ -110,6 +111,41 @@ pub struct Network {
     pub inert_udp: Vec<String>,
     /// Unix sockets of programs outside the session.
     pub sockets: Vec<Text>,
+    /// Ports on which a server of the session may be reached from the network.
+    pub listen: Vec<u16>,
+    /// Allows UDP, to any host.
+    pub udp: bool,
+    /// Puts a host that nothing grants to a person, and does not refuse it outright.
+    pub ask: bool,
+}
+
+/// A key that the supervisor adds on the way to one host. The session gets a placeholder.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Credential {
+    pub id: Text,
+    /// The environment variables that may hold the key.
+    pub variables: Vec<String>,
+    /// The API's base URL, unless `url_variable` is set.
+    pub url: Text,
+    /// The variable that programs take the base URL from.
+    pub url_variable: Option<String>,
+    /// Put before the command's own, for a program that has no such variable. `{url}` is the base URL.
+    #[serde(default)]
+    pub arguments: Vec<String>,
+    /// The request headers in which the placeholder is replaced, beside `Authorization`.
+    #[serde(default)]
+    pub headers: Vec<Text>,
+    /// The file in which the agent lists the last 20 characters of the keys that you have accepted.
+    pub accepted_in: Option<Text>,
+    /// Unless one of these files has the text `if_text` in it, the session gets the real key, with a warning.
+    #[serde(default)]
+    pub if_files: Vec<Text>,
+    #[serde(default)]
+    pub if_text: String,
+    /// What the warning tells the user to do.
+    #[serde(default)]
+    pub otherwise: String,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -325,6 +361,8 @@ pub struct CommandRule {
     pub output_is_run: bool,
     /// The command does not work in a temp folder or a cache.
     pub outside_scratch: bool,
+    /// A key or a withheld value is in an argument, in the input, or in a file that the command is told to send.
+    pub carries_secret: bool,
     /// A last resort: each must be found in the program's name and arguments, joined by spaces.
     pub regex: Option<Placed<Words>>,
     pub without_regex: Option<Placed<Words>>,

@@ -1,10 +1,12 @@
 //! From profile files, flags and the state of this machine to one policy.
 
 mod compile;
+pub mod credentials;
 mod examples;
 mod expand;
 pub mod format;
 mod git;
+pub mod groups;
 pub mod node9;
 pub mod project;
 mod rules;
@@ -13,8 +15,10 @@ mod surroundings;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use bstr::ByteSlice;
 use wildmatch::WildMatch;
 
 use crate::policy::path_set::PathSet;
@@ -35,12 +39,21 @@ pub struct Options {
     /// Let the session read and change this path
     #[arg(long, value_name = "PATH")]
     pub write: Vec<PathBuf>,
-    /// Let the session connect to this host
+    /// Let the session connect to this host, or to a group such as @npm
     #[arg(long, value_name = "HOST[:PORT]")]
-    pub allow_host: Vec<crate::policy::hosts::HostPattern>,
+    pub allow_host: Vec<groups::Hosts>,
+    /// Ask before connecting to a host that is not granted, and do not refuse it outright
+    #[arg(long)]
+    pub ask_hosts: bool,
     /// Let the session connect to this Unix socket
     #[arg(long, value_name = "PATH")]
     pub allow_socket: Vec<PathBuf>,
+    /// Let the session use UDP, to any host
+    #[arg(long)]
+    pub allow_udp: bool,
+    /// Let the network reach the session's server on this port
+    #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
+    pub listen: Vec<u16>,
     /// Pass this environment variable on, or set it with NAME=VALUE
     #[arg(long, value_name = "NAME")]
     pub env: Vec<String>,
@@ -64,6 +77,7 @@ pub struct Profile {
     pub policy: Policy,
     pub pass: Vec<WildMatch>,
     pub set: BTreeMap<OsString, OsString>,
+    pub credentials: Vec<credentials::Credential>,
     pub create: Vec<PathBuf>,
     pub limits: Limits,
     /// The `[audit]` table of each file.
@@ -73,6 +87,8 @@ pub struct Profile {
     /// To put before the command's own.
     pub arguments: Vec<String>,
     pub notices: Vec<String>,
+    /// Each tells of a weaker promise, so `--quiet` does not hide it.
+    pub warnings: Vec<String>,
     /// For `profile show`: each file, and each grant as it was written.
     pub sources: Vec<(String, Layer)>,
     pub grants: Vec<(&'static str, String, Layer)>,
@@ -134,6 +150,7 @@ impl Profile {
             }
         }
         let mut profile = Self { limits, ..compile::compile(&sources.list, options, setting)? };
+        crate::text::redact_with(&profile.policy.secrets);
         if is_ignored {
             profile
                 .notices
@@ -142,10 +159,16 @@ impl Profile {
         Ok(profile)
     }
 
-    /// The environment that the session starts with, before the proxy and the temp folder are added.
+    /// The environment that the session starts with, before the network's variables and the temp folder are added.
     pub fn environment(&self) -> BTreeMap<OsString, OsString> {
         let passed = |name: &OsString| name.to_str().is_some_and(|name| self.pass.iter().any(|p| p.matches(name)));
-        std::env::vars_os().filter(|(name, _)| passed(name)).chain(self.set.clone()).collect()
+        let keys = || self.credentials.iter().flat_map(|credential| &credential.keys);
+        // Also a second variable with the same key in it.
+        let has_key =
+            |value: &OsString| keys().any(|key| key.is_distinct() && value.as_bytes().contains_str(&key.value));
+        let inherited = std::env::vars_os().filter(|(name, value)| passed(name) && !has_key(value));
+        let placeholders = keys().map(|key| (key.variable.clone().into(), key.placeholder.clone().into()));
+        inherited.chain(self.set.clone()).chain(placeholders).collect()
     }
 }
 
@@ -169,7 +192,7 @@ mod tests {
         };
         for (name, text) in supervise_profiles::all() {
             let document: format::Document = toml::from_str(text).unwrap();
-            let rules = text.matches("\nid = ").count();
+            let rules = text.matches("\nid = ").count() - document.credential.len();
             assert_eq!(
                 [text.matches("\nexamples = ").count(), text.matches("\ncounterexamples = ").count()],
                 [rules; 2],

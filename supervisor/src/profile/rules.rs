@@ -12,6 +12,7 @@ use crate::policy::hosts::HostRule;
 use crate::policy::mixed::MixedFile;
 use crate::policy::path_set::PathSet;
 use crate::policy::rule::Permit;
+use crate::policy::secrets::IN_REQUEST;
 use crate::policy::shape::{LazyRegex, Shape};
 use crate::policy::{Decision, Layer, Policy, Rule};
 use crate::text;
@@ -35,6 +36,10 @@ impl<'a> Disabled<'a> {
         }
     }
 
+    pub fn names(&self, id: &str) -> bool {
+        self.0.iter().any(|(_, named)| ***named == id)
+    }
+
     fn check_known(&self, known: &[String]) -> anyhow::Result<()> {
         // A rule of a built-in profile that is not in use may be disabled too.
         let built_in = |id: &str| supervise_profiles::all().any(|(_, text)| text.contains(&format!("\nid = \"{id}\"")));
@@ -47,7 +52,8 @@ impl<'a> Disabled<'a> {
 }
 
 pub fn add_all(policy: &mut Policy, readers: &[Reader<'_>], disabled: &Disabled<'_>) -> anyhow::Result<()> {
-    let mut known: Vec<String> = [&DANGEROUS_WORD, &MASS_DELETION].map(|rule| rule.id.to_string()).into();
+    let mut known: Vec<String> = [&DANGEROUS_WORD, &MASS_DELETION, &IN_REQUEST].map(|rule| rule.id.to_string()).into();
+    known.extend(readers.iter().flat_map(|reader| &reader.source.document.credential).map(|one| one.id.to_string()));
     let mut is_enabled = |rule: &Rule| {
         known.push(rule.id.to_string());
         disabled.has(rule).map(|is_disabled| !is_disabled)
@@ -87,10 +93,15 @@ pub fn wildcards(patterns: &[String]) -> Vec<WildMatch> {
 }
 
 impl Reader<'_> {
-    fn head(&self, id: &Text, decision: Decision, reason: &str, locked: bool) -> anyhow::Result<Rule> {
-        if id.is_empty() || !id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_:.".contains(&byte)) {
-            return Err(self.source.error(id, "write a rule's id with letters, digits, `-`, `_`, `:` and `.`"));
+    pub fn check_id(&self, id: &Text) -> anyhow::Result<()> {
+        match !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_:.".contains(&byte)) {
+            true => Ok(()),
+            false => Err(self.source.error(id, "write an id with letters, digits, `-`, `_`, `:` and `.`")),
         }
+    }
+
+    fn head(&self, id: &Text, decision: Decision, reason: &str, locked: bool) -> anyhow::Result<Rule> {
+        self.check_id(id)?;
         if locked && self.source.layer != Layer::Machine {
             return Err(self.source.error(id, "only the machine's configuration can lock a rule; remove `locked`"));
         }
@@ -207,6 +218,7 @@ impl Reader<'_> {
             without_regex: self.regexes(written.without_regex.as_ref())?,
             output_is_run: written.output_is_run,
             outside_scratch: written.outside_scratch,
+            carries_secret: written.carries_secret,
             parent: wildcards(written.parent.as_slice()),
             without_parent: wildcards(written.without_parent.as_slice()),
             any: written.any.iter().map(|inner| self.shape(inner, id)).collect::<anyhow::Result<_>>()?,

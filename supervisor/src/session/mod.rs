@@ -7,19 +7,18 @@ mod summary;
 pub mod tasks;
 mod tracer;
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use nix::errno::Errno;
 use parking_lot::Mutex;
 pub use run::{Request, run};
-use rustc_hash::FxHashMap;
 pub use summary::say;
 use tasks::{Caller, Tasks};
 
 use crate::audit::{Entry, Refusal, Trail};
 use crate::confine::filter::Filter;
 use crate::confine::kernel::Kernel;
+use crate::net::Network;
 use crate::policy::{Action, Decision, Policy, Rule, Verdict};
 use crate::text;
 
@@ -35,9 +34,7 @@ pub struct Session {
     pub policy: Policy,
     pub trail: Trail,
     pub tasks: Mutex<Tasks>,
-    pub proxy: SocketAddr,
-    /// Who is about to reach the proxy from which address. It serves nobody else.
-    pub proxy_clients: Mutex<FxHashMap<SocketAddr, Caller>>,
+    pub network: Network,
     /// Held while a call is answered. A stop of the supervisor in mid-answer would lose the result.
     pub answering: Mutex<()>,
     signals: signals::Seen,
@@ -85,10 +82,7 @@ pub fn entry(
 ) -> Entry {
     let rule = verdict.rule;
     let refusal = (!verdict.allows()).then(|| {
-        let mut reason = rule.reason.to_string();
-        if let Some(detail) = &verdict.detail {
-            reason = format!("{reason} ({})", text::shorten(detail, MAX_TARGET));
-        }
+        let mut reason = text::shorten(&verdict.reason(), MAX_TARGET);
         if rule.decision == Decision::Review {
             reason.push_str(", and nobody could be asked to approve it");
         }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, OsString};
-use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -25,6 +24,7 @@ use crate::confine::filter::Filter;
 use crate::confine::kernel::{self, Kernel};
 use crate::confine::table::Mode;
 use crate::confine::{Reads, landlock};
+use crate::net::Network;
 use crate::policy::files::FilePolicy;
 use crate::profile::{Options, Profile, Setting};
 use crate::progress::Progress;
@@ -33,7 +33,7 @@ use crate::snapshot::store::Store;
 use crate::snapshot::{self, Rebuildable, Recorder};
 use crate::state::{Places, Record, SessionFolder};
 use crate::sys::launch::{self, Plan};
-use crate::{audit, files, net, sys, text};
+use crate::{audit, files, sys, text};
 
 pub struct Request<'a> {
     pub places: &'a Places,
@@ -75,10 +75,14 @@ pub fn run(request: &Request<'_>) -> anyhow::Result<u8> {
     kernel::drop_capabilities().context("cannot drop capabilities")?;
     sys::fs::withhold_inherited_descriptors()?;
     let signal_mask = signals::block()?;
-    let filter = Arc::new(Filter::new(Mode { reads: request.reads, scoped_signals: kernel.scopes_signals() })?);
+    let compile = |udp: bool| -> anyhow::Result<_> {
+        let filter =
+            Arc::new(Filter::new(Mode { reads: request.reads, scoped_signals: kernel.scopes_signals(), udp })?);
+        let compiling = filter.clone();
+        Ok((filter, thread::Builder::new().spawn(move || compiling.program())?))
+    };
     // A third of the start-up time, so it runs beside the rest.
-    let compiling = filter.clone();
-    let compiled = thread::Builder::new().spawn(move || compiling.program())?;
+    let early = compile(request.options.allow_udp)?;
     let name = &request.command[0];
     let Some(mut program) = find(name) else {
         summary::say(&format!("{}: command not found", text::word(name.as_bytes())));
@@ -94,7 +98,9 @@ pub fn run(request: &Request<'_>) -> anyhow::Result<u8> {
         temp: &temp.0,
         program: Some(&current_folder.join(&program)),
     };
-    let profile = Profile::load(request.options, &setting)?;
+    let mut profile = Profile::load(request.options, &setting)?;
+    let (filter, compiled) =
+        if profile.policy.network.udp == request.options.allow_udp { early } else { compile(true)? };
     check_enforceable(request, &profile.policy.files)?;
     // One that cannot be made is a grant of a missing path, which weakens nothing.
     profile.create.iter().for_each(|folder| _ = nix::unistd::mkdir(folder, nix::sys::stat::Mode::S_IRWXU));
@@ -103,14 +109,18 @@ pub fn run(request: &Request<'_>) -> anyhow::Result<u8> {
     let mut words: Vec<Vec<u8>> = request.command.iter().map(|word| word.as_bytes().to_vec()).collect();
     words.splice(1..1, profile.arguments.iter().map(|argument| argument.clone().into_bytes()));
     let command_line = text::shorten(&text::command_line(&words), 1000);
+    let environment = profile.environment();
+    let (network, server) = Network::new(std::mem::take(&mut profile.credentials))?;
+    let environment = complete(environment, &temp.0, &network)?;
+    for (credential, url) in network.base_urls() {
+        words.splice(1..1, credential.arguments.iter().map(|argument| argument.replace("{url}", &url).into_bytes()));
+    }
     // A name that JSON cannot hold only means that nobody removes the folder after a kill.
     let record =
         Record { temp: temp.0.to_str().map(PathBuf::from), ..Record::new(request.workspace, command_line.clone()) };
     let folder = SessionFolder::create(request.places, record)?;
     let store = Store { places: request.places.clone(), limits: profile.limits };
     let layers = landlock::build(kernel, &profile.policy, request.reads, &folder.path)?;
-    let proxy = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen on loopback for the proxy")?;
-    let environment = environment(&profile, &temp.0, &proxy)?;
     let trail = record::open(request, &profile, &folder)?;
     let session = Arc::new(Session {
         kernel,
@@ -118,13 +128,12 @@ pub fn run(request: &Request<'_>) -> anyhow::Result<u8> {
         policy: profile.policy,
         trail,
         tasks: Mutex::default(),
-        proxy: proxy.local_addr()?,
-        proxy_clients: Mutex::default(),
+        network,
         answering: Mutex::default(),
         signals: signals::Seen::default(),
     });
     record::start(&session, command_line, None)?;
-    net::proxy::start(session.clone(), proxy)?;
+    server.start(session.clone())?;
     let recorder = Recorder::create(&store, &folder)?;
     keep_house(store.clone())?;
     let outside = Outside::start(layers.loose)?;
@@ -178,6 +187,13 @@ pub fn run(request: &Request<'_>) -> anyhow::Result<u8> {
         .and_then(|mut recorder| snapshot::finish(&mut recorder, &store, &folder, true));
     record::end(&session, status);
     summary::print(&session, changes, &profile.notable, request.quiet && exec_error.is_none());
+    if let Some(name) =
+        session.network.unused_keys().first().filter(|_| status != 0 && !request.quiet && exec_error.is_none())
+    {
+        summary::say(&format!(
+            "${name} held a placeholder, which was never used; if the agent has its own base URL, see `--env {name}`"
+        ));
+    }
     drop(temp);
     // Without these, `gc` and the next session do the same.
     let _ = folder.mark_ended();
@@ -234,20 +250,24 @@ fn announce(request: &Request<'_>, profile: &Profile) {
             "--reads kernel: secrets in the workspace can be read, and host names resolve only through the proxy",
         );
     }
+    profile.warnings.iter().for_each(|warning| summary::say(&text::escape(warning.as_bytes())));
+    if profile.policy.network.udp {
+        summary::say("UDP is allowed: the session can send datagrams to any host, unjudged and unrecorded");
+    }
+    for port in &profile.policy.network.listen {
+        summary::say(&format!("port {port} is open: whoever connects to it can be sent anything"));
+    }
     if !request.quiet {
         profile.notices.iter().for_each(|notice| summary::say(&text::escape(notice.as_bytes())));
     }
 }
 
-fn environment(profile: &Profile, temp: &Path, proxy: &TcpListener) -> anyhow::Result<Vec<CString>> {
-    let mut variables: BTreeMap<OsString, OsString> = profile.environment();
-    let url = format!("http://{}", proxy.local_addr()?);
-    for (name, value) in
-        [("HTTP_PROXY", url.as_str()), ("HTTPS_PROXY", &url), ("NO_PROXY", "localhost,127.0.0.1,0.0.0.0,::1")]
-    {
-        variables.insert(name.into(), value.into());
-        variables.insert(name.to_lowercase().into(), value.into());
-    }
+fn complete(
+    mut variables: BTreeMap<OsString, OsString>,
+    temp: &Path,
+    network: &Network,
+) -> anyhow::Result<Vec<CString>> {
+    network.add_variables(&mut variables);
     variables.insert("TMPDIR".into(), temp.into());
     // Root has no capability here, and tar would fail to give files away.
     if nix::unistd::geteuid().is_root() {

@@ -14,8 +14,9 @@ const SHOWN_CHANGES: usize = 8;
 const SHOWN_TARGETS: usize = 4;
 
 /// A closed stderr is no reason to fail.
-pub fn say(line: &str) {
-    let _ = writeln!(std::io::stderr(), "supervise: {line}");
+pub fn say(message: &str) {
+    let lines: Vec<String> = message.split('\n').map(|line| text::escape(line.as_bytes())).collect();
+    let _ = writeln!(std::io::stderr(), "supervise: {}", lines.join("\n"));
 }
 
 pub fn print(session: &Session, changes: anyhow::Result<Vec<Change>>, notable: &PathSet, quiet: bool) {

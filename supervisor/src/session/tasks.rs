@@ -80,8 +80,13 @@ pub struct Status(Vec<u8>);
 
 impl Status {
     pub fn of(tid: Pid) -> Option<Self> {
+        Self::read(&format!("/proc/{tid}/status"))
+    }
+
+    /// Also for the other files of `/proc` that have this form.
+    pub fn read(path: &str) -> Option<Self> {
         let mut content = Vec::with_capacity(4096);
-        File::open(format!("/proc/{tid}/status")).ok()?.take(1 << 20).read_to_end(&mut content).ok()?;
+        File::open(path).ok()?.take(1 << 20).read_to_end(&mut content).ok()?;
         Some(Self(content))
     }
 

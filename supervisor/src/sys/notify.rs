@@ -84,20 +84,25 @@ impl Listener {
 
     /// Gives the caller a copy of `fd` as the result of its call.
     pub fn inject(&self, id: u64, fd: BorrowedFd<'_>, cloexec: bool) -> nix::Result<()> {
-        self.add_with(id, fd, cloexec, libc::SECCOMP_ADDFD_FLAG_SEND as u32).map(drop)
+        self.add_with(id, fd, cloexec, libc::SECCOMP_ADDFD_FLAG_SEND as u32, 0).map(drop)
     }
 
     /// Gives the caller a copy of `fd`, and returns its number there. The call still waits.
     pub fn add(&self, id: u64, fd: BorrowedFd<'_>, cloexec: bool) -> nix::Result<i32> {
-        self.add_with(id, fd, cloexec, 0)
+        self.add_with(id, fd, cloexec, 0, 0)
     }
 
-    fn add_with(&self, id: u64, fd: BorrowedFd<'_>, cloexec: bool, flags: u32) -> nix::Result<i32> {
+    /// Puts a copy of `fd` in the place of the caller's descriptor `number`. The call still waits.
+    pub fn replace(&self, id: u64, fd: BorrowedFd<'_>, number: i32, cloexec: bool) -> nix::Result<()> {
+        self.add_with(id, fd, cloexec, libc::SECCOMP_ADDFD_FLAG_SETFD as u32, number as u32).map(drop)
+    }
+
+    fn add_with(&self, id: u64, fd: BorrowedFd<'_>, cloexec: bool, flags: u32, newfd: u32) -> nix::Result<i32> {
         let mut request = libc::seccomp_notif_addfd {
             id,
             flags,
             srcfd: fd.as_raw_fd() as u32,
-            newfd: 0,
+            newfd,
             newfd_flags: if cloexec { libc::O_CLOEXEC as u32 } else { 0 },
         };
         // SAFETY: ADDFD reads a `seccomp_notif_addfd`.

@@ -1,8 +1,10 @@
 //! Socket calls on addresses that were copied from the caller, byte for byte.
 
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use nix::errno::Errno;
+use nix::sys::socket::SockaddrStorage;
 
 pub fn create(domain: i32, kind: i32, protocol: i32) -> nix::Result<OwnedFd> {
     // SAFETY: `socket` takes only integers, and returns a new descriptor or -1.
@@ -28,18 +30,37 @@ pub fn listen(socket: impl AsFd, backlog: i32) -> nix::Result<()> {
 
 /// The address family that the socket was made with.
 pub fn domain(socket: impl AsFd) -> nix::Result<i32> {
-    option(socket, libc::SO_DOMAIN)
+    option_at(socket, libc::SOL_SOCKET, libc::SO_DOMAIN)
 }
 
 /// `SOCK_STREAM` or one of its kin.
 pub fn kind(socket: impl AsFd) -> nix::Result<i32> {
-    option(socket, libc::SO_TYPE)
+    option_at(socket, libc::SOL_SOCKET, libc::SO_TYPE)
 }
 
-fn option(socket: impl AsFd, name: i32) -> nix::Result<i32> {
+pub fn ip_address(address: &SockaddrStorage) -> Option<SocketAddr> {
+    address
+        .as_sockaddr_in()
+        .map(|v4| SocketAddr::from(*v4))
+        .or(address.as_sockaddr_in6().map(|v6| SocketAddr::from(*v6)))
+}
+
+/// What another `connect` would fail with, on a TCP socket that is connecting or connected.
+pub fn under_way(socket: impl AsFd) -> Option<Errno> {
+    const SYN_SENT: u8 = 2;
+    const CLOSED: u8 = 7;
+    // The state is the first byte of `tcp_info`.
+    match option_at(socket, libc::IPPROTO_TCP, libc::TCP_INFO).ok()?.to_ne_bytes()[0] {
+        CLOSED => None,
+        SYN_SENT => Some(Errno::EALREADY),
+        _ => Some(Errno::EISCONN),
+    }
+}
+
+fn option_at(socket: impl AsFd, level: i32, name: i32) -> nix::Result<i32> {
     let (fd, mut value) = (socket.as_fd().as_raw_fd(), 0_i32);
     let mut length = size_of::<i32>() as libc::socklen_t;
     // SAFETY: the kernel writes at most `length` bytes, which is the size of `value`.
-    let result = unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, name, (&raw mut value).cast(), &mut length) };
+    let result = unsafe { libc::getsockopt(fd, level, name, (&raw mut value).cast(), &mut length) };
     Errno::result(result).map(|_| value)
 }

@@ -1,0 +1,55 @@
+//! TLS: the supervisor's own connections, and the server name in a client's hello.
+
+use std::io;
+use std::path::Path;
+use std::sync::{Arc, LazyLock};
+
+use rustls::pki_types::ServerName;
+use rustls::server::Acceptor;
+use rustls::{ClientConfig, RootCertStore};
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio_rustls::TlsConnector;
+
+use super::Stream;
+
+/// A fatal `access_denied` alert.
+pub const DENIED: [u8; 7] = [21, 3, 3, 0, 2, 2, 49];
+
+/// The system's roots, and those that the user has added for Node, on which three of the agents run.
+static CONFIG: LazyLock<Result<Arc<ClientConfig>, rustls::Error>> = LazyLock::new(|| {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    if let Some(extra) = std::env::var_os("NODE_EXTRA_CA_CERTS") {
+        roots
+            .add_parsable_certificates(rustls_native_certs::load_certs_from_paths(Some(Path::new(&extra)), None).certs);
+    }
+    let builder = ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
+    Ok(Arc::new(builder.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_no_client_auth()))
+});
+
+pub async fn connect(stream: Box<dyn Stream>, host: &str) -> io::Result<Box<dyn Stream>> {
+    let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned()).map_err(io::Error::other)?;
+    Ok(Box::new(TlsConnector::from(CONFIG.clone().map_err(io::Error::other)?).connect(name, stream).await?))
+}
+
+/// Any kind of record counts: a server may skip an alert, and take the hello that follows it.
+pub fn starts_record(byte: u8) -> bool {
+    (20..=24).contains(&byte)
+}
+
+/// Returns the bytes that it took from `client`, and the server name if the hello has one.
+pub async fn read_hello(client: &mut (impl AsyncRead + Unpin)) -> io::Result<(Vec<u8>, Option<String>)> {
+    const MAX_HELLO: usize = 1 << 16;
+    let (mut acceptor, mut taken, mut fed) = (Acceptor::default(), Vec::with_capacity(4096), 0);
+    loop {
+        if fed == taken.len() && client.read_buf(&mut taken).await? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        fed += acceptor.read_tls(&mut &taken[fed..])?;
+        match acceptor.accept() {
+            Ok(Some(hello)) => return Ok((taken, hello.client_hello().server_name().map(str::to_owned))),
+            Ok(None) if fed < MAX_HELLO => {}
+            _ => return Err(io::ErrorKind::InvalidData.into()),
+        }
+    }
+}

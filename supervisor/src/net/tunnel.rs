@@ -1,0 +1,80 @@
+//! Carries a client's bytes to an allowed host, once it is clear that they ask for no other site on that server.
+
+use std::io;
+
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+
+use super::dial::{Client, Link};
+use super::{Stream, WEB_PORTS, proxy, tls};
+use crate::policy::hosts::{Destination, Host};
+use crate::policy::rule::Permit;
+use crate::policy::{self, Action, Rule, Verdict};
+
+const BUFFER: usize = 64 << 10;
+const METHODS: [&[u8]; 7] = [b"GET /", b"POST /", b"PUT /", b"HEAD /", b"PATCH /", b"DELETE /", b"OPTIONS /"];
+
+static OTHER_SITE: Rule = Rule::block(
+    "tls-server-name",
+    "the TLS server name is not the host that was granted",
+    Permit::By("connect to the site by its own name, and grant that"),
+);
+
+pub async fn carry(client: Client, stream: Box<dyn Stream>, destination: Destination, link: Link) -> io::Result<()> {
+    let (mut inside, mut outside) = (BufReader::new(stream), BufReader::new(link.stream));
+    let first: Vec<u8> = tokio::select! {
+        biased;
+        first = inside.fill_buf() => first?.iter().copied().take(16).collect(),
+        // A server that speaks first, as for ssh or mail, is no web server.
+        _ = outside.fill_buf(), if link.via.is_none() => Vec::new(),
+    };
+    let is_http = match first.first() {
+        _ if link.via.is_some() => true,
+        Some(&byte) if tls::starts_record(byte) => {
+            let Some(hello) = checked_hello(&client, &mut inside, &destination).await? else {
+                return inside.write_all(&tls::DENIED).await;
+            };
+            outside.write_all(&hello).await?;
+            false
+        }
+        Some(_) if WEB_PORTS.contains(&destination.port) => !first.starts_with(b"SSH-"),
+        _ => METHODS.iter().any(|method| first.starts_with(method)),
+    };
+    if is_http {
+        proxy::serve(client, Box::new(inside), Some((destination, Link { stream: Box::new(outside), ..link }))).await;
+        return Ok(());
+    }
+    splice(&mut inside, &mut outside).await
+}
+
+pub async fn splice(one: &mut impl Stream, other: &mut impl Stream) -> io::Result<()> {
+    tokio::io::copy_bidirectional_with_sizes(one, other, BUFFER, BUFFER).await.map(drop)
+}
+
+/// `None` if it is refused.
+async fn checked_hello(
+    client: &Client,
+    inside: &mut impl Stream,
+    destination: &Destination,
+) -> io::Result<Option<Vec<u8>>> {
+    let programs = &client.caller.image.names;
+    let is_granted = |host: Host| {
+        let destination = &Destination { host, port: destination.port };
+        policy::decide(&client.session.policy, &Action::Connect { destination, programs }).allows()
+    };
+    let detail = match tls::read_hello(inside).await {
+        Ok((hello, None)) => return Ok(Some(hello)),
+        Ok((hello, Some(name))) => match (name.parse::<Host>(), &destination.host) {
+            (Ok(named), granted) if named == *granted => return Ok(Some(hello)),
+            (Ok(named), Host::Address(address))
+                if address.is_loopback() && name == "localhost" || is_granted(named.clone()) =>
+            {
+                return Ok(Some(hello));
+            }
+            _ => format!("it asked for {name}"),
+        },
+        Err(error) if error.kind() == io::ErrorKind::InvalidData => "its hello cannot be read".to_owned(),
+        Err(error) => return Err(error),
+    };
+    let _ = client.enforce(|| Action::Connect { destination, programs }, &Verdict::about(&OTHER_SITE, detail)).await;
+    Ok(None)
+}

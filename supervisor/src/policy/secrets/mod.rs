@@ -1,0 +1,201 @@
+//! The one secret scanner: it redacts what is shown, and finds what is about to be sent.
+
+mod formats;
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use bstr::ByteSlice;
+use memchr::memmem::Finder;
+
+use super::rule::{Decision, Permit, Rule};
+
+pub static IN_REQUEST: Rule =
+    Rule::fixed("secret-in-request", Decision::Review, "it would send a secret without encryption", Permit::Disable);
+
+/// A secret that is no longer than this is found across the pieces of a stream.
+pub const WINDOW: usize = 4096;
+
+const SECRET_WORDS: [&str; 10] =
+    ["KEY", "TOKEN", "SECRET", "PASS", "PWD", "CREDENTIAL", "AUTH", "COOKIE", "WEBHOOK", "DSN"];
+/// Ends of names whose long values are no secret, and are used in ordinary commands.
+const PLAIN_ENDINGS: [&str; 18] = [
+    "ID", "SHA", "COMMIT", "REF", "BRANCH", "TAG", "SLUG", "NAME", "VERSION", "HOST", "USER", "OWNER", "ACTOR",
+    "REGION", "PROFILE", "PROJECT", "BUCKET", "JOB",
+];
+
+#[derive(Clone)]
+struct Value {
+    /// The variable, with its `$`.
+    name: String,
+    finder: Finder<'static>,
+    /// The user gave it to the session, to be used.
+    is_given: bool,
+}
+
+#[derive(Clone, Default)]
+pub struct Scanner {
+    values: Vec<Value>,
+}
+
+/// The part of a variable's value that is taken for a secret. Redacting `wayland` or a path would ruin every message.
+fn secret_part<'v>(name: &str, value: &'v [u8]) -> Option<&'v [u8]> {
+    let is_word = |text: &[u8]| text.len() < 8 || text.len() < 12 && text.iter().all(u8::is_ascii_lowercase);
+    let in_url = value.find("://").and_then(|at| Some(&value[at..][formats::url_password(&value[at..])?]));
+    if let Some(password) = in_url {
+        return (!is_word(password)).then_some(password);
+    }
+    let name = name.to_ascii_uppercase();
+    let is_plain_name = PLAIN_ENDINGS.iter().any(|ending| name.ends_with(ending)) || name.contains("AUTHOR_");
+    let is_named = !is_plain_name && SECRET_WORDS.iter().any(|word| name.contains(word));
+    let looks_random = value.len() >= 16
+        && value.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-_+=".contains(byte))
+        && value.iter().any(u8::is_ascii_digit)
+        && value.iter().any(u8::is_ascii_alphabetic);
+    // A key in base64 may start with a slash too.
+    let is_path = value.starts_with(b"~/") || value.starts_with(b"/") && (name.ends_with("PWD") || !is_base64(value));
+    (!is_word(value) && !is_path && (is_named || looks_random && !is_plain_name)).then_some(value)
+}
+
+fn is_base64(value: &[u8]) -> bool {
+    value.iter().all(|byte| byte.is_ascii_alphanumeric() || b"+/=".contains(byte))
+        && value.iter().filter(|byte| byte.is_ascii_uppercase()).count() > value.len() / 5
+}
+
+impl Scanner {
+    /// Learns a variable of the user's, if its value looks like a secret.
+    pub fn consider(&mut self, name: &str, value: &[u8], is_given: bool) {
+        let finder = secret_part(name, value.trim_ascii()).map(|secret| Finder::new(secret).into_owned());
+        self.values.extend(finder.map(|finder| Value { name: format!("${name}"), finder, is_given }));
+    }
+
+    /// What to call the first secret in `text` that the session was not given.
+    pub fn find(&self, text: &[u8]) -> Option<&str> {
+        let is_given =
+            |key: &[u8]| self.values.iter().any(|value| value.is_given && value.finder.needle().contains_str(key));
+        let withheld = |value: &&Value| value.finder.find(text).is_some() && !is_given(value.finder.needle());
+        self.values.iter().find(withheld).map(|value| value.name.as_str()).or_else(|| {
+            let mut found = formats::matches(text);
+            found.find(|found| found.is_certain && !is_given(&text[found.range.clone()])).map(|found| found.name)
+        })
+    }
+
+    /// Like [`Self::find`], for a URL or a form.
+    pub fn find_encoded(&self, text: &[u8]) -> Option<&str> {
+        self.find(text).or_else(|| match Cow::from(percent_encoding::percent_decode(text)) {
+            Cow::Owned(decoded) => self.find(&decoded),
+            Cow::Borrowed(_) => None,
+        })
+    }
+
+    pub fn redact<'t>(&self, text: &'t [u8]) -> Cow<'t, [u8]> {
+        let mut found: Vec<(Range<usize>, &str)> = Vec::new();
+        for value in &self.values {
+            let length = value.finder.needle().len();
+            found.extend(value.finder.find_iter(text).map(|at| (at..at + length, value.name.as_str())));
+        }
+        found.extend(formats::matches(text).map(|found| (found.range, found.name)));
+        if found.is_empty() {
+            return text.into();
+        }
+        found.sort_by_key(|(range, _)| range.start);
+        let (mut redacted, mut done) = (Vec::with_capacity(text.len()), 0);
+        for (range, name) in found {
+            if range.start >= done {
+                redacted.extend([&text[done..range.start], b"[redacted ", name.as_bytes(), b"]"].concat());
+            }
+            done = done.max(range.end);
+        }
+        redacted.extend(&text[done..]);
+        redacted.into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn redact(scanner: &Scanner, text: &str) -> String {
+        String::from_utf8(scanner.redact(text.as_bytes()).into_owned()).unwrap()
+    }
+
+    #[test]
+    fn keys_are_found_and_redacted_wherever_they_stand() {
+        let (scanner, mut random) = (Scanner::default(), fastrand::Rng::with_seed(5));
+        for _ in 0..500 {
+            let prefix = random.choice(["sk-ant-api03-", "ghp_", "AKIA", "AIza", "xoxb-", "npm_", "glpat-"]).unwrap();
+            let body: String = (0..40).map(|_| random.alphanumeric().to_ascii_uppercase()).collect();
+            let before = random.choice(["", "x=", "\"", "a\\n", "k%3D", "Bearer ", "https://u:", "é"]).unwrap();
+            let text = format!("{before}{prefix}{body}{}", random.choice(["", "@h", "\"", " b"]).unwrap());
+            assert!(scanner.find(text.as_bytes()).is_some(), "{text}");
+            assert!(!redact(&scanner, &text).contains(&body[30..]), "{text}");
+        }
+    }
+
+    #[test]
+    fn ordinary_text_is_left_alone() {
+        for text in [
+            "pip install sk-learn task-0123456789abcdef0123456789abcdef0123",
+            "grep -r 'BEGIN RSA PRIVATE KEY-----' . && echo ghp_short npm_config_registry",
+            "git clone ssh://git@example.com:22/a; git show 0123456789abcdef0123456789abcdef01234567",
+        ] {
+            assert_eq!(redact(&Scanner::default(), text), text);
+        }
+    }
+
+    #[test]
+    fn a_private_key_is_redacted_and_hides_no_command() {
+        let line = "QUJD".repeat(16);
+        for (gap, start) in [("\n", "\n"), ("\\n", "\\"), ("\r\n", "\r\n")] {
+            let key = format!("-----BEGIN EC PRIVATE KEY-----{gap}{line}{gap}{line}{gap}QQ=={gap}-----END EC");
+            let expected = format!("-----BEGIN EC PRIVATE KEY-----{start}[redacted private key]{gap}-----END EC");
+            assert_eq!(redact(&Scanner::default(), &key), expected);
+        }
+        let hiding = format!("echo PRIVATE KEY----- {line}\nrm -rf src\n-----END");
+        assert!(redact(&Scanner::default(), &hiding).contains("\nrm -rf src\n"));
+    }
+
+    #[test]
+    fn a_variable_counts_if_it_looks_like_a_secret() {
+        let mut scanner = Scanner::default();
+        for (name, value, is_secret) in [
+            ("DB_PASSWORD", "hunter2!x", true),
+            ("AWS_SECRET_ACCESS_KEY", "/JalrXUtnFEMI/K7MDENG/bPxRfiCYEXAMPLEKEY", true),
+            ("UNHEARD_OF", "c0ffee-0123456789", true),
+            ("DATABASE_URL", "postgres://app:s3cret-Word@db/app", true),
+            ("POSTGRES_PASSWORD", "postgres", false),
+            ("SSH_AUTH_SOCK", "/run/user/1000/agent", false),
+            ("OLDPWD", "/home/ME/A", false),
+            ("GITHUB_SHA", "0123456789abcdef0123456789abcdef01234567", false),
+            ("XDG_SESSION_TYPE", "wayland", false),
+        ] {
+            scanner.consider(name, value.as_bytes(), false);
+            assert_eq!(scanner.find(value.as_bytes()), is_secret.then_some(&*format!("${name}")));
+        }
+        assert_eq!(scanner.find_encoded(b"p=hunter2%21x"), Some("$DB_PASSWORD"));
+        assert_eq!(redact(&scanner, "-phunter2!x."), "-p[redacted $DB_PASSWORD].");
+    }
+
+    #[test]
+    fn what_the_user_gave_is_redacted_and_may_be_sent() {
+        let (mut scanner, token) = (Scanner::default(), format!("ghp_{}", "a1".repeat(18)));
+        scanner.consider("GITHUB_TOKEN", token.as_bytes(), false);
+        scanner.consider("GH_TOKEN", token.as_bytes(), true);
+        assert_eq!(scanner.find(token.as_bytes()), None);
+        assert_eq!(redact(&scanner, &token), "[redacted $GITHUB_TOKEN]");
+    }
+
+    #[test]
+    fn no_mix_of_markers_panics() {
+        let pieces =
+            ["sk-", "PRIVATE KEY-----", "://", ":", "@", "eyJ", "Bearer ", "\\", "n", "\n", "-----END", "AKIA"];
+        let mut random = fastrand::Rng::with_seed(6);
+        for _ in 0..3000 {
+            let mut piece =
+                || if random.bool() { random.choice(pieces).unwrap().into() } else { "A".repeat(random.usize(..50)) };
+            let text: String = (0..12).map(|_| piece()).collect();
+            let scanner = Scanner::default();
+            assert!(scanner.find(text.as_bytes()).is_none() || redact(&scanner, &text) != text, "{text}");
+        }
+    }
+}
