@@ -2,6 +2,7 @@
 
 pub mod audit;
 mod broker;
+mod canary;
 pub mod check;
 pub mod cli;
 pub mod confine;

@@ -54,6 +54,15 @@ pub fn private_file(path: &Path) -> io::Result<File> {
     OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)
 }
 
+/// A reader finds the old content or the new, and never a part.
+pub fn replace_json(path: &Path, value: &impl Serialize) -> io::Result<()> {
+    let folder = path.parent().unwrap_or(path);
+    private_folder(folder)?;
+    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+    io::Write::write_all(&mut draft, &serde_json::to_vec(value)?)?;
+    draft.persist(path).map(drop).map_err(|error| error.error)
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Record {
     pub v: u32,

@@ -156,6 +156,21 @@ fn claude_is_usable_in_a_terminal() {
 }
 
 #[test]
+fn the_documented_hook_stops_claude_outside_a_session() {
+    let Some(scene) = claude_project() else { return };
+    let page = std::fs::read_to_string(repository().join("docs/canary.md")).unwrap();
+    scene.write("../.claude/settings.json", page.split("```json").nth(1).unwrap().split("```").next().unwrap());
+    let model = Model::start(vec![("Bash", json!({"command": "touch made"}))]);
+    let url = format!("http://127.0.0.1:{}", model.port);
+    let mut alone = scene.command("claude");
+    alone.args(["-p", "go", "--dangerously-skip-permissions"]).env("ANTHROPIC_API_KEY", DUMMY_KEY);
+    let ran = scene.run(alone.env("ANTHROPIC_BASE_URL", &url));
+    assert!(!scene.has("made"), "{ran}");
+    run_claude(&scene, &["supervise", "--"], &url);
+    assert!(scene.has("made") && scene.events().iter().any(|event| event["action"] == "canary"));
+}
+
+#[test]
 fn claudes_own_sandbox_is_switched_off_and_messages_show_the_users_command() {
     let Some(scene) = claude_project() else { return };
     scene.write("../.claude/settings.json", r#"{"sandbox": {"enabled": true, "failIfUnavailable": true}}"#);

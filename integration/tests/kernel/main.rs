@@ -2,6 +2,7 @@
 
 mod agents;
 mod audit;
+mod canary;
 mod check;
 mod commands;
 mod credentials;
@@ -12,6 +13,7 @@ mod life_cycle;
 mod names;
 mod network;
 mod other_agents;
+mod probes;
 mod profiles;
 mod proxy;
 mod rules;

@@ -1,12 +1,12 @@
 //! Where `pidfd_getfd` is refused, as in Docker: our copies of the session's sockets, until each is settled.
 
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
-use nix::unistd::{Pid, dup};
+use nix::unistd::dup;
 use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -31,10 +31,7 @@ pub struct Copies {
 
 impl Copies {
     pub fn if_needed(session: &Arc<Session>) -> Option<Arc<Self>> {
-        let own = process::pidfd(Pid::this());
-        let probe = own.and_then(|own| process::borrow_descriptor(Pid::this(), Pid::this(), own.as_raw_fd()));
-        probe
-            .is_err()
+        (!process::can_borrow_descriptors())
             .then(|| Arc::new(Self { session: session.clone(), by_inode: Mutex::default(), timer: Once::new() }))
     }
 

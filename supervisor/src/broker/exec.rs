@@ -39,7 +39,7 @@ impl Broker {
             b"" => format!("/dev/fd/{from}").into_bytes(),
             name => [format!("/dev/fd/{from}/").as_bytes(), name].concat(),
         };
-        let (file, mut stages) = (node.path.clone(), Vec::new());
+        let (file, given, mut stages) = (node.path.clone(), spelled.clone(), Vec::new());
         loop {
             if !node.stat.is_file() || node.stat.mode & 0o111 == 0 {
                 return Err(if node.stat.is_symlink() { Errno::ELOOP } else { Errno::EACCES }.into());
@@ -64,6 +64,7 @@ impl Broker {
         let command_line = arguments.iter().flat_map(|word| word.iter().copied().chain([0])).collect();
         let expected = Expected { file: node.stat.id, command_line, folder, image: Arc::new(image) };
         call.session.tasks.lock().expect(call.note.tid, expected);
+        call.session.witness.iter().for_each(|witness| witness.expect_exec(call.caller.pid, &given));
         Ok(Reply::Proceed)
     }
 

@@ -181,6 +181,10 @@ impl Service {
         Some(MutexGuard::map(broker, |broker| &mut broker.recorder))
     }
 
+    pub fn save_with(&self, recorder: Recorder) {
+        self.broker.lock().recorder = recorder;
+    }
+
     fn receive_all(self: &Arc<Self>) {
         loop {
             match self.listener.receive() {
@@ -189,7 +193,9 @@ impl Service {
                 // The caller was interrupted before we saw its call.
                 Err(Errno::ENOENT | Errno::EINTR) => {}
                 // A session must not outlive its broker, and it dies with this process.
-                Err(error) => crate::session::abort(&format!("cannot receive system calls: {error}")),
+                Err(error) => {
+                    crate::session::abort(&format!("seccomp notification: cannot receive system calls: {error}"))
+                }
             }
         }
     }
@@ -220,10 +226,9 @@ impl Service {
         }
     }
 
-    /// A reply fails only if the caller has died, or has no room for a descriptor.
     fn reply(&self, note: &Notification, result: Result<Reply, i32>) {
         let _answering = self.session.answering.lock();
-        let _ = match result {
+        let sent = match result {
             Ok(Reply::Value(value)) => self.listener.succeed(note.id, value),
             Ok(Reply::Descriptor { fd, cloexec }) => self
                 .listener
@@ -233,5 +238,11 @@ impl Service {
             Ok(Reply::Later(_)) => self.listener.fail(note.id, libc::EIO),
             Err(errno) => self.listener.fail(note.id, errno),
         };
+        // The first two mean that the caller has died, or has its answer. With any other, it would wait for ever.
+        if let Err(error) =
+            sent.or_else(|error| if matches!(error, Errno::ENOENT | Errno::EINPROGRESS) { Ok(()) } else { Err(error) })
+        {
+            crate::session::abort(&format!("seccomp notification: cannot answer a system call: {error}"));
+        }
     }
 }

@@ -7,8 +7,12 @@ use rustc_hash::FxHashSet;
 use super::call::Call;
 use super::procfs::OUTSIDE_PROCESS;
 use super::{DONE, Outcome, Reply};
-use crate::session::tasks::Status;
+use crate::policy::Rule;
+use crate::session::{self, tasks::Status};
+use crate::sys::attempt::PR_SUPERVISOR;
 use crate::sys::process::{self, IpcKind};
+
+static ASKED: Rule = Rule::allow("session", "");
 
 pub fn process_call(call: &Call<'_>) -> Outcome {
     const IOPRIO_WHO_PROCESS: i32 = 1;
@@ -18,6 +22,18 @@ pub fn process_call(call: &Call<'_>) -> Outcome {
             Ok(Reply::Proceed)
         }
         ("prctl", libc::PR_SET_DUMPABLE | libc::PR_SET_PTRACER) => Ok(DONE),
+        ("prctl", PR_SUPERVISOR) => {
+            let entry = session::entry(
+                &call.caller,
+                call.name,
+                "canary",
+                "supervision is live".to_owned(),
+                &(&ASKED).into(),
+                || None,
+            );
+            call.session.record(entry).map_err(|_| Errno::EIO)?;
+            Ok(Reply::Value(call.session.tasks.lock().tracer().as_raw().into()))
+        }
         ("fcntl", _) if call.int(1) == libc::F_SETOWN => match call.int(2) {
             0 => Ok(Reply::Proceed),
             ..0 if call.session.kernel.scopes_signals() => Ok(Reply::Proceed),

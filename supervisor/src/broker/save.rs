@@ -157,7 +157,7 @@ fn unsaved(
     error: &std::io::Error,
 ) -> Errno {
     let verdict = Verdict::about(&UNSAVED, error.to_string());
-    let _ = session.trail.record(session::entry(caller, call, "write", text::path(path), &verdict, || None));
+    let _ = session.record(session::entry(caller, call, "write", text::path(path), &verdict, || None));
     if error.kind() == std::io::ErrorKind::StorageFull { Errno::ENOSPC } else { super::errno_of(error) }
 }
 

@@ -1,9 +1,11 @@
 //! The command line.
 
 mod audit;
+mod canary;
 mod changes;
 mod check;
 mod diff;
+mod doctor;
 mod profile;
 mod sessions;
 mod undo;
@@ -17,7 +19,6 @@ use anyhow::{Context, ensure};
 use clap::error::{ContextKind, ContextValue};
 use clap::{Args, Parser, Subcommand};
 
-use crate::confine::Reads;
 use crate::profile::{Options, Profile, Setting};
 use crate::repository::Repository;
 use crate::session::{self, FAILED, Request};
@@ -44,12 +45,8 @@ struct Cli {
     policy: PolicyFlags,
     #[command(flatten)]
     audit: crate::audit::Options,
-    /// Who judges reads
-    #[arg(long, value_enum, default_value_t)]
-    reads: Reads,
-    /// Print no summary
-    #[arg(long)]
-    quiet: bool,
+    #[command(flatten)]
+    flags: session::Flags,
     /// The command to run, after `--`
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
@@ -69,6 +66,10 @@ enum Task {
     Gc,
     /// Give the verdict on shell text, a file or a host, and run nothing
     Check(Box<check::Check>),
+    /// Try what a session must not be able to do; in a session, confirm that supervision is live
+    Canary(Box<canary::Canary>),
+    /// Show what this machine enforces, with a remedy for each gap
+    Doctor(doctor::Doctor),
     /// List, show or import profiles
     #[command(subcommand)]
     Profile(profile::ProfileTask),
@@ -190,16 +191,19 @@ fn run(cli: &Cli) -> anyhow::Result<u8> {
         Some(Task::Audit(task)) => task.run(&places),
         Some(Task::Undo(undo)) => undo.run(&store()?),
         Some(Task::Check(check)) => check.run(&places),
+        Some(Task::Canary(canary)) => canary.run(&places),
+        Some(Task::Doctor(doctor)) => doctor.run(&places),
         Some(Task::Profile(task)) => task.run(&places).map(|()| 0),
         Some(Task::Trust(trust)) => trust.run(&places).map(|()| 0),
-        None => session::run(&Request {
-            places: &places,
-            workspace: &cli.policy.workspace.find(&places)?,
-            options: &cli.policy.options,
-            audit: &cli.audit,
-            reads: cli.reads,
-            quiet: cli.quiet,
-            command: &cli.command,
-        }),
+        None => session::run(
+            &Request {
+                places: &places,
+                workspace: &cli.policy.workspace.find(&places)?,
+                options: &cli.policy.options,
+                audit: &cli.audit,
+                flags: &cli.flags,
+            },
+            &cli.command,
+        ),
     }
 }

@@ -24,10 +24,18 @@ impl Kernel {
         }
     }
 
+    pub fn describe(self) -> serde_json::Value {
+        serde_json::json!({"release": release(), "landlock_abi": self.landlock_abi, "pidfd_getfd": sys::process::can_borrow_descriptors()})
+    }
+
     /// Whether Landlock keeps signals inside the session.
     pub fn scopes_signals(self) -> bool {
         self.landlock_abi >= 6
     }
+}
+
+pub fn release() -> String {
+    nix::sys::utsname::uname().map(|names| names.release().to_string_lossy().into_owned()).unwrap_or_default()
 }
 
 /// Capabilities belong to a thread, so this must run before a second one starts.

@@ -56,6 +56,15 @@ impl MixedFile {
         Some(format!("it changes {}", text::escape(changed.join(".").as_bytes())))
     }
 
+    /// The keys that can run code, in a form that does not depend on the file's layout. `None` if it has none.
+    pub fn guarded_part(&self, content: &[u8]) -> Option<Vec<u8>> {
+        match self.guarded(content) {
+            Ok(guarded) => (!guarded.is_empty())
+                .then(|| Value::from_iter(guarded.into_iter().map(|pair| serde_json::json!(pair))).to_string().into()),
+            Err(_) => Some(content.to_vec()),
+        }
+    }
+
     fn guarded(&self, content: &[u8]) -> Result<Guarded, String> {
         let content = content.strip_prefix(b"\xef\xbb\xbf").unwrap_or(content);
         let mut guarded = Guarded::new();

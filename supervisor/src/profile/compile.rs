@@ -187,6 +187,7 @@ fn add_grants(profile: &mut Profile, reader: &Reader<'_>) -> anyhow::Result<()> 
             }
         }
     }
+    profile.watched.extend(reader.fixed_paths(&granted.watched)?);
     profile.create.extend(reader.fixed_paths(&granted.create)?);
     profile.notable = reader.named(std::mem::take(&mut profile.notable), &granted.notable, false)?;
 

@@ -18,6 +18,7 @@ use crate::policy::secrets::Scanner;
 const REMEMBERED: usize = 20;
 const MAX_REMEMBERING_FILE: u64 = 64 << 20;
 
+#[derive(Clone)]
 pub struct Key {
     pub variable: String,
     pub placeholder: String,
@@ -25,6 +26,7 @@ pub struct Key {
 }
 
 /// An API, and those of its keys that the environment has.
+#[derive(Clone)]
 pub struct Credential {
     pub id: String,
     pub keys: Vec<Key>,

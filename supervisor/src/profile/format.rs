@@ -98,6 +98,8 @@ pub struct Files {
     pub quiet: Vec<Text>,
     /// Files whose change the exit summary points out.
     pub notable: Vec<Text>,
+    /// Settings and folders that run programs. A change between two sessions is reported.
+    pub watched: Vec<Text>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]

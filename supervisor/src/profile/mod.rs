@@ -19,6 +19,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use bstr::ByteSlice;
+use sha2::{Digest, Sha256};
 use wildmatch::WildMatch;
 
 use crate::policy::path_set::PathSet;
@@ -83,6 +84,9 @@ pub struct Profile {
     /// The `[audit]` table of each file.
     pub audit: Vec<(Layer, crate::audit::Settings)>,
     pub notable: PathSet,
+    pub watched: Vec<PathBuf>,
+    /// The text of every file, and the flags.
+    written: Sha256,
     pub rebuildable: BTreeMap<String, Vec<String>>,
     /// To put before the command's own.
     pub arguments: Vec<String>,
@@ -150,6 +154,12 @@ impl Profile {
             }
         }
         let mut profile = Self { limits, ..compile::compile(&sources.list, options, setting)? };
+        sources.list.iter().for_each(|source| {
+            profile.written.update(format!("{} {}\n{}", source.layer, source.text.len(), source.text))
+        });
+        // What `--env` sets may be a secret, which a hash would let someone guess at.
+        let env = options.env.iter().filter_map(|given| given.split('=').next()).map(str::to_owned).collect();
+        profile.written.update(format!("{:?}", Options { env, ..options.clone() }));
         crate::text::redact_with(&profile.policy.secrets);
         if is_ignored {
             profile
@@ -157,6 +167,20 @@ impl Profile {
                 .push(format!("what {} grants is ignored until you read it and run `supervise trust`", project::FILE));
         }
         Ok(profile)
+    }
+
+    /// Of the files and flags, and of the paths and hosts that they came to. The private temp folder is left out.
+    pub fn hash(&self, temp: &Path) -> String {
+        let (mut hasher, Policy { files, network, .. }) = (self.written.clone(), &self.policy);
+        for set in [&files.read, &files.write, &files.state] {
+            set.trees()
+                .iter()
+                .filter(|tree| !tree.starts_with(temp))
+                .for_each(|tree| hasher.update([crate::paths::bytes(tree), b"\0"].concat()));
+            hasher.update("\0");
+        }
+        network.hosts.iter().for_each(|host| hasher.update(format!("{host}\n")));
+        hex::encode(hasher.finalize())
     }
 
     /// The environment that the session starts with, before the network's variables and the temp folder are added.

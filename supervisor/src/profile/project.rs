@@ -1,13 +1,13 @@
 //! The workspace's own `.supervise.toml`, and the user's trust in it.
 
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use super::source::Source;
+use crate::canary::integrity::digest;
 use crate::policy::{Decision, Layer};
 use crate::state::{self, Places};
 use crate::{paths, text};
@@ -21,10 +21,6 @@ struct Pin {
     #[serde(with = "paths::json")]
     workspace: PathBuf,
     sha256: String,
-}
-
-fn digest(bytes: &[u8]) -> String {
-    hex::encode(Sha256::digest(bytes))
 }
 
 fn pin_file(places: &Places, workspace: &Path) -> PathBuf {
@@ -49,14 +45,8 @@ pub fn read(places: &Places, workspace: &Path) -> anyhow::Result<Option<Source>>
 
 pub fn trust(places: &Places, workspace: &Path, source: &Source) -> anyhow::Result<()> {
     let pin = Pin { v: VERSION, workspace: workspace.to_owned(), sha256: digest(source.text.as_bytes()) };
-    let write = || -> io::Result<()> {
-        let folder = places.state.join("trusted");
-        state::private_folder(&folder)?;
-        let draft = tempfile::NamedTempFile::new_in(folder)?;
-        serde_json::to_writer(&draft, &pin)?;
-        draft.persist(pin_file(places, workspace)).map(drop).map_err(|error| error.error)
-    };
-    write().with_context(|| format!("cannot write to {}", text::path(&places.state)))
+    state::replace_json(&pin_file(places, workspace), &pin)
+        .with_context(|| format!("cannot write to {}", text::path(&places.state)))
 }
 
 /// Returns whether there was any trust.

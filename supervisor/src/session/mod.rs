@@ -1,17 +1,20 @@
 //! One `supervise -- COMMAND`, from its start to its summary.
 
+mod command;
 mod record;
 mod run;
+mod setup;
 mod signals;
 mod summary;
 pub mod tasks;
 mod tracer;
+mod witness;
 
 use std::sync::Arc;
 
 use nix::errno::Errno;
 use parking_lot::Mutex;
-pub use run::{Request, run};
+pub use run::{Flags, Request, run, run_canary};
 pub use summary::say;
 use tasks::{Caller, Tasks};
 
@@ -35,8 +38,11 @@ pub struct Session {
     pub trail: Trail,
     pub tasks: Mutex<Tasks>,
     pub network: Network,
+    pub witness: Option<witness::Witness>,
     /// Held while a call is answered. A stop of the supervisor in mid-answer would lose the result.
     pub answering: Mutex<()>,
+    /// The canary's events, until it is over. The start record tells of them.
+    rehearsal: Mutex<Option<Vec<Entry>>>,
     signals: signals::Seen,
 }
 
@@ -52,17 +58,29 @@ impl Session {
         let mut entry = entry(caller, call, action.name(), action.target(), verdict, || action.flag());
         entry.command = action.unwrapped().map(|command| text::shorten(&command, MAX_TARGET));
         tracing::debug!(entry.pid, %entry.call, entry.target, %entry.verdict, %entry.rule);
-        match self.trail.record(entry) {
+        match self.record(entry) {
             Ok(()) if verdict.allows() => Ok(()),
             Err(_) if verdict.allows() => Err(Errno::EIO),
             _ => Err(Errno::EACCES),
         }
     }
 
+    pub fn record(&self, entry: Entry) -> std::io::Result<()> {
+        if let Some(events) = &mut *self.rehearsal.lock() {
+            events.push(entry);
+            return Ok(());
+        }
+        self.trail.record(entry)
+    }
+
+    pub fn end_rehearsal(&self) -> Vec<Entry> {
+        self.rehearsal.lock().take().unwrap_or_default()
+    }
+
     /// Records a refusal by a rule that no profile can change.
     pub fn refuse(&self, caller: &Caller, call: &'static str, action: &'static str, target: String, rule: &Rule) {
         // The action is refused either way, and the summary tells of a trail that failed.
-        let _ = self.trail.record(entry(caller, call, action, target, &rule.into(), || None));
+        let _ = self.record(entry(caller, call, action, target, &rule.into(), || None));
     }
 }
 

@@ -33,6 +33,15 @@ pub fn print(session: &Session, changes: anyhow::Result<Vec<Change>>, notable: &
     parts.into_iter().flatten().for_each(|lines| say(&lines.join("\n")));
 }
 
+/// For a command that has failed.
+pub fn point_at_unused_key(session: &Session) {
+    if let Some(name) = session.network.unused_keys().first() {
+        say(&format!(
+            "${name} held a placeholder, which was never used; if the agent has its own base URL, see `--env {name}`"
+        ));
+    }
+}
+
 fn changed(changes: &[Change], workspace: &Path, notable: &PathSet) -> Option<Vec<String>> {
     let (in_git, plain): (Vec<&Change>, Vec<&Change>) =
         changes.iter().partition(|change| git_folder_of(&change.path).is_some());

@@ -167,6 +167,10 @@ impl Tasks {
         self.processes.get(&self.threads.get(&tid)?.pid).cloned()
     }
 
+    pub fn tracer(&self) -> Pid {
+        self.tracer
+    }
+
     pub fn is_root(&self, pid: Pid) -> bool {
         pid == self.root
     }

@@ -70,7 +70,10 @@ pub struct LargeCopy {
 impl Recorder {
     /// Call it on a thread that is not confined.
     pub fn create(store: &Store, session: &SessionFolder) -> anyhow::Result<Self> {
-        let folder = session.snapshots();
+        Self::create_in(store, session.snapshots())
+    }
+
+    pub fn create_in(store: &Store, folder: PathBuf) -> anyhow::Result<Self> {
         let create = || -> io::Result<Self> {
             state::private_folder(&folder)?;
             let file = |name: &str| state::private_file(&folder.join(name)).map(|file| (file, 0));

@@ -1,7 +1,8 @@
 //! Starts the first process of a session, confined before it runs anything of the agent's.
 
-use std::ffi::{CStr, CString, c_char};
+use std::ffi::{CString, c_char};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
 use anyhow::{Context, bail};
 use nix::errno::Errno;
@@ -11,6 +12,7 @@ use nix::sys::ptrace::{self, Options};
 use nix::sys::signal::SigSet;
 use nix::unistd::{Pid, getpid, pipe2, read};
 
+use super::attempt::Attempt;
 use super::notify::Listener;
 
 const FILTER_FLAGS: libc::c_ulong =
@@ -21,11 +23,19 @@ const LISTENER: i32 = 0;
 const LANDLOCK_FAILED: i32 = 1;
 const FILTER_FAILED: i32 = 2;
 const EXEC_FAILED: i32 = 3;
+const ATTEMPTED: i32 = 4;
+
+pub struct Exec {
+    pub program: CString,
+    pub arguments: Vec<CString>,
+    pub environment: Vec<CString>,
+}
 
 pub struct Plan<'a> {
-    pub program: &'a CStr,
-    pub arguments: &'a [CString],
-    pub environment: &'a [CString],
+    /// Without one, the child ends after the attempts.
+    pub exec: Option<&'a Exec>,
+    /// The first is made before [`launch`] returns, and must not need the broker.
+    pub attempts: &'a [Attempt],
     pub ruleset: BorrowedFd<'a>,
     /// Classic BPF, as libseccomp exports it.
     pub filter: &'a [u8],
@@ -36,6 +46,7 @@ pub struct Child {
     pub pid: Pid,
     /// Both ends stay open: the child shares our descriptor table until it execs.
     reports: (OwnedFd, OwnedFd),
+    orders: (OwnedFd, OwnedFd),
 }
 
 impl Child {
@@ -43,6 +54,26 @@ impl Child {
         let mut words = [[0_u8; 4]; 2];
         read(&self.reports.0, words.as_flattened_mut())?;
         Ok((i32::from_ne_bytes(words[0]), i32::from_ne_bytes(words[1])))
+    }
+
+    /// What came of each attempt. `patience` is for each.
+    pub fn outcomes(&self, count: usize, patience: Duration) -> anyhow::Result<Vec<nix::Result<()>>> {
+        let process = super::process::pidfd(self.pid)?;
+        let next = |_| {
+            let mut waits = [self.reports.0.as_fd(), process.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+            poll(&mut waits, PollTimeout::try_from(patience)?)?;
+            match self.report() {
+                Ok((ATTEMPTED, 0)) => Ok(Ok(())),
+                Ok((ATTEMPTED, errno)) => Ok(Err(Errno::from_raw(errno))),
+                _ => bail!("it has died, or still waits after {patience:?}"),
+            }
+        };
+        (0..count).map(next).collect()
+    }
+
+    /// After the attempts: lets it become the command, or has it end.
+    pub fn release(&self, may_exec: bool) -> nix::Result<()> {
+        nix::unistd::write(&self.orders.1, &[may_exec.into()]).map(drop)
     }
 
     /// Once the child has ended: why its exec failed, if it did.
@@ -54,12 +85,14 @@ impl Child {
     }
 }
 
-/// The calling thread becomes the tracer. The child's exec waits for an answer on the listener.
+/// The calling thread becomes the tracer. The child's calls wait for an answer on the listener.
 pub fn launch(plan: &Plan<'_>) -> anyhow::Result<(Child, Listener)> {
     let pointers = |strings: &[CString]| -> Vec<*const c_char> {
         strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
     };
-    let (arguments, environment) = (pointers(plan.arguments), pointers(plan.environment));
+    let (arguments, environment) =
+        plan.exec.map(|exec| (pointers(&exec.arguments), pointers(&exec.environment))).unwrap_or_default();
+    let orders = pipe2(OFlag::O_CLOEXEC)?;
     let reports = pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
     let parent = getpid();
 
@@ -68,11 +101,11 @@ pub fn launch(plan: &Plan<'_>) -> anyhow::Result<(Child, Listener)> {
     // SAFETY: with no stack and no CLONE_VM this is a fork, and the child only runs `confine_and_exec`.
     let pid = unsafe { libc::syscall(libc::SYS_clone, flags, 0_usize, 0_usize, 0_usize, 0_usize) };
     if pid == 0 {
-        // SAFETY: this is the child, and both arrays end in null and point into `plan`.
-        unsafe { confine_and_exec(plan, &arguments, &environment, reports.1.as_fd(), parent) }
+        // SAFETY: this is the child, and with an exec both arrays end in null and point into `plan`.
+        unsafe { confine_and_exec(plan, &arguments, &environment, [reports.1.as_fd(), orders.0.as_fd()], parent) }
     }
     let pid = Pid::from_raw(Errno::result(pid).context("cannot start a process")? as i32);
-    let child = Child { pid, reports };
+    let child = Child { pid, reports, orders };
     let listener = attach(&child).inspect_err(|_| {
         let _ = super::process::signal(pid, libc::SIGKILL);
     })?;
@@ -103,12 +136,12 @@ fn attach(child: &Child) -> anyhow::Result<Listener> {
 
 /// # Safety
 /// Only for the child of a fork, where another thread may have held any lock: it must not allocate.
-/// `arguments` and `environment` must be null-terminated arrays of C strings.
+/// If the plan has an exec, `arguments` and `environment` must be null-terminated arrays of C strings.
 unsafe fn confine_and_exec(
     plan: &Plan<'_>,
     arguments: &[*const c_char],
     environment: &[*const c_char],
-    reports: BorrowedFd<'_>,
+    [reports, orders]: [BorrowedFd<'_>; 2],
     parent: Pid,
 ) -> ! {
     let filter = libc::sock_fprog {
@@ -138,11 +171,16 @@ unsafe fn confine_and_exec(
         if listener <= 0 {
             fail(FILTER_FAILED);
         }
+        let outcome = |attempt: &Attempt| attempt.make().err().map_or(0, |errno| errno as i32);
+        let first = plan.attempts.first().map(outcome);
         report(LISTENER, listener as i32);
+        first.into_iter().chain(plan.attempts.iter().skip(1).map(outcome)).for_each(|errno| report(ATTEMPTED, errno));
+        let mut order = [0_u8];
+        let (Ok(1), [1], Some(exec)) = (read(orders, &mut order), order, plan.exec) else { libc::_exit(0) };
         // Rust ignores SIGPIPE, and an ignored signal would stay ignored in the command.
         libc::signal(libc::SIGPIPE, libc::SIG_DFL);
         libc::sigprocmask(libc::SIG_SETMASK, plan.signal_mask.as_ref(), std::ptr::null_mut());
-        libc::execve(plan.program.as_ptr(), arguments.as_ptr(), environment.as_ptr());
+        libc::execve(exec.program.as_ptr(), arguments.as_ptr(), environment.as_ptr());
         fail(EXEC_FAILED)
     }
 }

@@ -1,5 +1,6 @@
 //! Safe wrappers for the kernel interfaces that no crate covers. The only `unsafe` in the project.
 
+pub mod attempt;
 pub mod fs;
 pub mod launch;
 pub mod notify;

@@ -47,6 +47,10 @@ impl Listener {
         let mut raw: libc::seccomp_notif = unsafe { std::mem::zeroed() };
         // SAFETY: RECV fills a `seccomp_notif`.
         unsafe { self.request(RECV, &mut raw) }?;
+        // An outer filter can fake the call's success.
+        if raw.pid == 0 && raw.id == 0 {
+            return Err(Errno::EPROTO);
+        }
         Ok(Notification { id: raw.id, tid: Pid::from_raw(raw.pid as i32), number: raw.data.nr, args: raw.data.args })
     }
 
@@ -65,8 +69,13 @@ impl Listener {
 
     fn send(&self, id: u64, val: i64, error: i32, flags: u32) -> nix::Result<()> {
         let mut response = libc::seccomp_notif_resp { id, val, error, flags };
-        // SAFETY: SEND reads a `seccomp_notif_resp`.
-        unsafe { self.request(SEND, &mut response) }.map(drop)
+        loop {
+            // SAFETY: SEND reads a `seccomp_notif_resp`.
+            match unsafe { self.request(SEND, &mut response) } {
+                Err(Errno::EINTR) => {}
+                result => return result.map(drop),
+            }
+        }
     }
 
     pub fn succeed(&self, id: u64, value: i64) -> nix::Result<()> {

@@ -28,6 +28,11 @@ pub fn borrow_descriptor(pid: Pid, tid: Pid, fd: i32) -> nix::Result<OwnedFd> {
     unsafe { super::adopt(libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), fd, 0)) }
 }
 
+/// Docker's default profile refuses it.
+pub fn can_borrow_descriptors() -> bool {
+    pidfd(Pid::this()).and_then(|own| borrow_descriptor(Pid::this(), Pid::this(), own.as_raw_fd())).is_ok()
+}
+
 /// Signals one process. Unlike nix, it knows real-time signals.
 pub fn signal(pid: Pid, signal: i32) -> nix::Result<()> {
     if pid.as_raw() <= 0 {

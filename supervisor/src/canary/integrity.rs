@@ -1,0 +1,91 @@
+//! Hashes of what decides a session: the binary, and the settings by which an agent runs code.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::policy::files::{Assume, FilePolicy};
+use crate::policy::mixed;
+use crate::state::{self, Places};
+use crate::{files, paths, text};
+
+const VERSION: u32 = 1;
+/// Of a watched folder, this many files are hashed.
+const MAX_FILES: usize = 200;
+
+/// By path: the hash of the part that can run code. A file with no such part is left out.
+pub type Settings = BTreeMap<String, String>;
+
+#[derive(Serialize, Deserialize)]
+struct Remembered<T> {
+    v: u32,
+    value: T,
+}
+
+fn recall<T: DeserializeOwned>(file: &Path) -> Option<T> {
+    let remembered: Remembered<T> = serde_json::from_slice(&fs::read(file).ok()?).ok()?;
+    (remembered.v == VERSION).then_some(remembered.value)
+}
+
+pub fn digest(bytes: &[u8]) -> String {
+    hex::encode(Sha256::digest(bytes))
+}
+
+/// Hashing takes longer than a start does, so the result is kept for as long as the file stays the same.
+pub fn binary(places: &Places) -> io::Result<String> {
+    let (mut file, cache) = (File::open("/proc/self/exe")?, places.state.join("binary.json"));
+    let found = file.metadata()?;
+    let identity = format!("{:?}", (found.dev(), found.ino(), found.size(), found.ctime(), found.ctime_nsec()));
+    if let Some((_, hash)) = recall::<(String, String)>(&cache).filter(|(known, _)| *known == identity) {
+        return Ok(hash);
+    }
+    let (mut hasher, mut buffer) = (Sha256::new(), vec![0; 1 << 16]);
+    while let length @ 1.. = file.read(&mut buffer)? {
+        hasher.update(&buffer[..length]);
+    }
+    let hash = hex::encode(hasher.finalize());
+    let _ = state::replace_json(&cache, &Remembered { v: VERSION, value: (identity, &hash) });
+    Ok(hash)
+}
+
+pub fn settings(watched: &[PathBuf], policy: &FilePolicy) -> Settings {
+    let mut found: Vec<PathBuf> = Vec::new();
+    for path in watched.iter().filter(|path| path.exists()) {
+        let mut below: Vec<PathBuf> = Vec::new();
+        files::search(&files::real(path), |entry| {
+            let is_sample = entry.path.extension().is_some_and(|extension| extension == "sample");
+            below.extend((!entry.is_dir && !is_sample).then(|| entry.path.clone()));
+            below.len() < MAX_FILES
+        });
+        below.sort();
+        found.extend(below.into_iter().take(MAX_FILES).chain((!path.is_dir()).then(|| path.clone())));
+    }
+    let hash = |path: &Path| match (files::read_small(path, mixed::MAX_SIZE), policy.mixed_file(path, &Assume(false))) {
+        (Ok(content), Some(mixed)) => mixed.guarded_part(&content).map(|part| digest(&part)),
+        (Ok(content), None) => Some(digest(&content)),
+        (Err(_), _) => Some("unreadable".to_owned()),
+    };
+    found.iter().filter_map(|path| Some((text::path(path), hash(path)?))).collect()
+}
+
+/// What differs from the workspace's last session, a line each. `now` is remembered for the next.
+pub fn changes(places: &Places, workspace: &Path, now: &Settings) -> io::Result<Vec<String>> {
+    let file = places.state.join("settings").join(digest(paths::bytes(workspace))).with_extension("json");
+    let before: Option<Settings> = recall(&file);
+    if before.as_ref() != Some(now) {
+        state::replace_json(&file, &Remembered { v: VERSION, value: now })?;
+    }
+    let Some(before) = before else { return Ok(Vec::new()) };
+    let differing = now.iter().filter(|(path, hash)| before.get(*path) != Some(hash));
+    let lines =
+        differing.map(|(path, _)| format!("{} {path}", if before.contains_key(path) { "changed" } else { "added" }));
+    Ok(lines
+        .chain(before.keys().filter(|path| !now.contains_key(*path)).map(|path| format!("removed {path}")))
+        .collect())
+}

@@ -1,0 +1,125 @@
+//! `supervise doctor`.
+
+use std::io::{self, Write};
+use std::process::Command;
+
+use serde::Serialize;
+use serde_json::json;
+use supervise_probes::Probes;
+
+use crate::confine::kernel::{self, Kernel};
+use crate::state::Places;
+use crate::sys;
+
+const VERSION: u32 = 1;
+
+/// What Landlock adds, from which ABI and Linux on, and what does the work before that.
+const ADDITIONS: [(&str, i32, &str, &str); 6] = [
+    ("truncation", 3, "6.2", "the broker alone"),
+    ("TCP", 4, "6.7", "the broker alone"),
+    ("device ioctls", 5, "6.10", "the seccomp filter alone"),
+    ("signals, abstract sockets", 6, "6.12", "the broker alone"),
+    ("Unix socket files", 9, "", "the broker alone"),
+    ("UDP", 10, "", "the seccomp filter alone"),
+];
+
+#[derive(clap::Args)]
+pub struct Doctor {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum State {
+    Ok,
+    /// Sessions run, with a layer fewer.
+    Gap,
+    Failed,
+}
+
+#[derive(Serialize)]
+struct Row {
+    name: &'static str,
+    state: State,
+    found: String,
+    remedy: Option<String>,
+}
+
+fn row(name: &'static str, found: impl Into<String>, remedy: Option<String>) -> Row {
+    Row { name, state: if remedy.is_some() { State::Gap } else { State::Ok }, found: found.into(), remedy }
+}
+
+fn failed(name: &'static str, found: String, remedy: &str) -> Row {
+    Row { name, state: State::Failed, found, remedy: Some(remedy.to_owned()) }
+}
+
+fn kernel_rows() -> Vec<Row> {
+    let abi = match Kernel::probe() {
+        Ok(kernel) => kernel.landlock_abi,
+        Err(error) => {
+            return vec![failed("kernel", format!("{error:#}"), "change the kernel or its settings as that says")];
+        }
+    };
+    let mut rows =
+        vec![row("files", format!("Landlock (ABI {abi} of Linux {}), and the broker", kernel::release()), None)];
+    rows.extend(ADDITIONS.map(|(name, first, linux, instead)| match (abi >= first, linux) {
+        (true, _) => row(name, format!("Landlock, and {}", instead.trim_end_matches(" alone")), None),
+        (false, "") => row(name, instead, Some(format!("a kernel with Landlock ABI {first} adds a second layer"))),
+        (false, _) => row(name, instead, Some(format!("Linux {linux} adds a second layer"))),
+    }));
+    let sockets = if sys::process::can_borrow_descriptors() {
+        "borrowed with pidfd_getfd"
+    } else {
+        "made by the broker, since pidfd_getfd is refused"
+    };
+    rows.push(row("sockets", sockets, None));
+    rows
+}
+
+/// In a process of its own, since a session gives up its privileges and may end the process.
+fn canary_row() -> Row {
+    const REMEDY: &str = "remove the outer seccomp filter, debugger or sandbox, or correct what the message names";
+    match Command::new("/proc/self/exe").args(["canary", "--quiet"]).output() {
+        Ok(output) if output.status.success() => {
+            row("canary", "seccomp, Landlock, ptrace, snapshots and audit all hold", None)
+        }
+        Ok(output) => {
+            let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+            let lines: Vec<&str> = said.lines().filter(|line| !line.starts_with("ok ")).collect();
+            failed("canary", lines.join("; "), REMEDY)
+        }
+        Err(error) => failed("canary", error.to_string(), REMEDY),
+    }
+}
+
+fn probes_row() -> Row {
+    match Probes::load() {
+        Ok(probes) => row("eBPF probes", format!("--probes would see: {}", probes.watched().join(", ")), None),
+        Err(error) => row("eBPF probes", "not available; they are optional", Some(error.to_string())),
+    }
+}
+
+impl Doctor {
+    /// The status is 1 if no session could start.
+    pub fn run(&self, places: &Places) -> anyhow::Result<u8> {
+        let mut rows = if sys::attempt::ask_supervisor().is_some() { Vec::new() } else { kernel_rows() };
+        rows.extend([canary_row(), probes_row()]);
+        let _ = places;
+        let (out, is_ok) = (&mut io::stdout().lock(), rows.iter().all(|row| row.state != State::Failed));
+        if self.json {
+            writeln!(out, "{}", json!({"v": VERSION, "ok": is_ok, "rows": rows}))?;
+        }
+        for row in rows.iter().filter(|_| !self.json) {
+            let mark = match row.state {
+                State::Ok => "ok",
+                State::Gap => "gap",
+                State::Failed => "FAILED",
+            };
+            writeln!(out, "{mark:6} {:26} {}", row.name, row.found)?;
+            row.remedy.iter().try_for_each(|remedy| writeln!(out, "{:33} remedy: {remedy}", ""))?;
+        }
+        Ok(u8::from(!is_ok))
+    }
+}

@@ -1,0 +1,71 @@
+//! The command as it is really started: its file, its words and its environment.
+
+use std::ffi::{CString, OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+
+use crate::net::Network;
+use crate::profile::Profile;
+use crate::sys::launch::Exec;
+use crate::{files, text};
+
+pub struct Command {
+    pub program: PathBuf,
+    words: Vec<Vec<u8>>,
+}
+
+impl Command {
+    pub fn find(words: &[OsString]) -> Option<Self> {
+        let (name, search) =
+            (words.first()?, std::env::var_os("PATH").unwrap_or("/usr/local/bin:/usr/bin:/bin".into()));
+        let program = if name.as_bytes().contains(&b'/') { name.into() } else { files::find_program(name, &search)? };
+        Some(Self { program, words: words.iter().map(|word| word.as_bytes().to_vec()).collect() })
+    }
+
+    pub fn put_first(&mut self, arguments: impl IntoIterator<Item = String>) {
+        self.words.splice(1..1, arguments.into_iter().map(String::into_bytes));
+    }
+
+    pub fn shown(&self) -> String {
+        text::shorten(&text::command_line(&self.words), 1000)
+    }
+
+    pub fn prepare(mut self, profile: &Profile, temp: &Path, network: &Network) -> anyhow::Result<Exec> {
+        for (credential, url) in network.base_urls() {
+            self.put_first(credential.arguments.iter().map(|argument| argument.replace("{url}", &url)));
+        }
+        // As `execvp` does with a script that has no `#!` line.
+        if is_bare_script(&self.program) {
+            let script = std::mem::replace(&mut self.program, "/bin/sh".into());
+            self.words.splice(..1, [b"sh".to_vec(), script.into_os_string().into_vec()]);
+        }
+        let mut variables = profile.environment();
+        network.add_variables(&mut variables);
+        variables.insert("TMPDIR".into(), temp.into());
+        // Root has no capability here, and tar would fail to give files away.
+        if nix::unistd::geteuid().is_root() {
+            variables.entry("TAR_OPTIONS".into()).or_insert("--no-same-owner".into());
+        }
+        let joined = |(name, value): (&OsString, &OsString)| {
+            CString::new([name, value].map(|part| OsStr::as_bytes(part)).join(&b'='))
+        };
+        Ok(Exec {
+            program: CString::new(self.program.into_os_string().into_vec())?,
+            arguments: self.words.into_iter().map(CString::new).collect::<Result<_, _>>()?,
+            environment: variables
+                .iter()
+                .map(joined)
+                .collect::<Result<_, _>>()
+                .context("an environment variable holds a NUL byte")?,
+        })
+    }
+}
+
+fn is_bare_script(program: &Path) -> bool {
+    let is_text = |content: Vec<u8>| !content.starts_with(b"#!") && !content.contains(&0);
+    let is_small = program.metadata().is_ok_and(|file| file.mode() & 0o111 != 0 && file.len() <= 1 << 16);
+    is_small && files::read_small(program, 1 << 16).is_ok_and(is_text)
+}

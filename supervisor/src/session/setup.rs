@@ -1,0 +1,190 @@
+//! Everything that a session needs before its first process starts.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+
+use anyhow::{Context, ensure};
+use nix::sys::signal::SigSet;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+use super::command::Command;
+use super::witness::Witness;
+use super::{Request, Session, record, say, signals};
+use crate::broker::{Broker, Outside};
+use crate::canary::{Stage, integrity};
+use crate::confine::Reads;
+use crate::confine::filter::Filter;
+use crate::confine::kernel::{self, Kernel};
+use crate::confine::landlock::{self, Layers};
+use crate::confine::table::Mode;
+use crate::net::Network;
+use crate::policy::files::FilePolicy;
+use crate::policy::path_set::PathSet;
+use crate::profile::{Profile, Setting};
+use crate::repository::Repository;
+use crate::snapshot::store::Store;
+use crate::snapshot::{Rebuildable, Recorder};
+use crate::state::{Record, SessionFolder};
+use crate::sys::launch::Exec;
+use crate::{files, sys, text};
+
+/// The session's private temp folder, removed with all that it holds.
+pub struct Temp(PathBuf);
+
+impl Temp {
+    fn create() -> anyhow::Result<Self> {
+        let mut builder = tempfile::Builder::new();
+        let made = builder.prefix("supervise-").permissions(std::fs::Permissions::from_mode(0o700)).tempdir();
+        Ok(Self(files::real(&made.context("cannot make a temp folder; set TMPDIR to a writable folder")?.keep())))
+    }
+}
+
+impl Drop for Temp {
+    fn drop(&mut self) {
+        if let Err(error) = files::remove_tree(&self.0) {
+            say(&format!("cannot remove {}: {error}", text::path(&self.0)));
+        }
+    }
+}
+
+/// What lasts until the session is over.
+pub struct Place {
+    pub session: Arc<Session>,
+    pub folder: SessionFolder,
+    pub store: Store,
+    pub notable: PathSet,
+    pub temp: Temp,
+}
+
+/// What the tracer's thread uses up.
+pub struct Start {
+    /// `None` if the canary runs alone.
+    pub exec: Option<Exec>,
+    pub layers: Layers,
+    pub filter: JoinHandle<anyhow::Result<Vec<u8>>>,
+    pub signal_mask: SigSet,
+    pub broker: Broker,
+    pub stage: Stage,
+    /// It takes over from the canary's.
+    pub recorder: Recorder,
+    /// For the start record.
+    pub details: Value,
+    pub binary_hash: JoinHandle<std::io::Result<String>>,
+}
+
+pub fn set_up(request: &Request<'_>, mut command: Option<Command>) -> anyhow::Result<(Place, Start)> {
+    let kernel = Kernel::probe()?;
+    let witness = request.flags.probes.then(Witness::load).transpose()?;
+    kernel::drop_capabilities().context("cannot drop capabilities")?;
+    sys::fs::withhold_inherited_descriptors()?;
+    let (signal_mask, reads, places) = (signals::block()?, request.flags.reads, request.places.clone());
+    let compile = |udp: bool| -> anyhow::Result<_> {
+        let filter = Arc::new(Filter::new(Mode { reads, scoped_signals: kernel.scopes_signals(), udp })?);
+        let compiling = filter.clone();
+        Ok((filter, thread::Builder::new().spawn(move || compiling.program())?))
+    };
+    // A third of the start-up time, so it runs beside the rest.
+    let early = compile(request.options.allow_udp)?;
+    let binary_hash = thread::Builder::new().spawn(move || integrity::binary(&places))?;
+
+    let current_folder = std::env::current_dir().context("cannot find the current folder")?;
+    let (temp, repository) = (Temp::create()?, Repository::around(request.workspace));
+    let program = command.as_ref().map(|command| current_folder.join(&command.program));
+    let (places, workspace) = (request.places, request.workspace);
+    let setting =
+        Setting { places, workspace, current_folder: &current_folder, temp: &temp.0, program: program.as_deref() };
+    let mut profile = Profile::load(request.options, &setting)?;
+    let (filter, compiled) =
+        if profile.policy.network.udp == request.options.allow_udp { early } else { compile(true)? };
+    check_enforceable(request, &profile.policy.files)?;
+    // One that cannot be made is a grant of a missing path, which weakens nothing.
+    profile.create.iter().for_each(|folder| _ = nix::unistd::mkdir(folder, nix::sys::stat::Mode::S_IRWXU));
+    announce(request, &profile);
+
+    command.iter_mut().for_each(|command| command.put_first(profile.arguments.clone()));
+    let shown = command.as_ref().map_or("(the canary alone)".to_owned(), Command::shown);
+    let (network, server) = Network::new(profile.credentials.clone())?;
+    let exec = command.map(|command| command.prepare(&profile, &temp.0, &network)).transpose()?;
+    // A name that JSON cannot hold only means that nobody removes the folder after a kill.
+    let folder = SessionFolder::create(
+        places,
+        Record { temp: temp.0.to_str().map(PathBuf::from), ..Record::new(workspace, shown) },
+    )?;
+    let details = json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "policy_sha256": profile.hash(&temp.0),
+        "reads": if reads == Reads::Kernel { "kernel" } else { "brokered" },
+        "kernel": kernel.describe(),
+        "probes": witness.as_ref().map(Witness::describe),
+        "settings": exec.as_ref().map(|_| settings(request, &profile)).transpose()?,
+    });
+    let trail = record::open(request, &profile, &folder)?;
+    let (stage, rehearsal) = Stage::set(&mut profile.policy, places, &folder, &temp.0, reads == Reads::Brokered)?;
+    let mut layers = landlock::build(kernel, &profile.policy, reads, &folder.path)?;
+    let session = Arc::new(Session {
+        kernel,
+        filter,
+        policy: profile.policy,
+        trail,
+        tasks: Mutex::default(),
+        network,
+        witness,
+        answering: Mutex::default(),
+        rehearsal: Mutex::new(Some(Vec::new())),
+        signals: signals::Seen::default(),
+    });
+    server.start(session.clone())?;
+    let store = Store { places: places.clone(), limits: profile.limits };
+    let recorder = Recorder::create(&store, &folder)?;
+    let outside = Outside::start(std::mem::take(&mut layers.loose))?;
+    let broker = Broker::new(session.clone(), rehearsal, Rebuildable::new(profile.rebuildable), repository, outside)?;
+    let start = Start { exec, layers, filter: compiled, signal_mask, broker, stage, recorder, details, binary_hash };
+    Ok((Place { session, folder, store, notable: profile.notable, temp }, start))
+}
+
+fn settings(request: &Request<'_>, profile: &Profile) -> anyhow::Result<Value> {
+    let hashes = integrity::settings(&profile.watched, &profile.policy.files);
+    let changes =
+        integrity::changes(request.places, request.workspace, &hashes).context("cannot remember the settings")?;
+    if !changes.is_empty() && !request.flags.quiet {
+        say(&format!("settings that run programs differ from the last session here:\n  {}", changes.join("\n  ")));
+    }
+    Ok(json!({"sha256": hashes, "changes": changes}))
+}
+
+fn check_enforceable(request: &Request<'_>, policy: &FilePolicy) -> anyhow::Result<()> {
+    for (folder, variable) in [(&request.places.state, "XDG_STATE_HOME"), (&request.places.config, "XDG_CONFIG_HOME")] {
+        ensure!(
+            !policy.is_writable(folder),
+            "the session could change {}, where supervise keeps its own files; start in a project's folder and \
+             grant no parent of it, or point {variable} elsewhere",
+            text::path(folder)
+        );
+    }
+    ensure!(
+        request.flags.reads == Reads::Brokered
+            || !policy.rules.iter().any(|(rule, condition)| rule.locked && condition.on_read),
+        "the machine's policy locks a rule about reading, which `--reads kernel` would not enforce"
+    );
+    Ok(())
+}
+
+fn announce(request: &Request<'_>, profile: &Profile) {
+    // A weaker promise is told even with `--quiet`.
+    if request.flags.reads == Reads::Kernel {
+        say("--reads kernel: secrets in the workspace can be read, and host names resolve only through the proxy");
+    }
+    profile.warnings.iter().for_each(|warning| say(&text::escape(warning.as_bytes())));
+    if profile.policy.network.udp {
+        say("UDP is allowed: the session can send datagrams to any host, unjudged and unrecorded");
+    }
+    for port in &profile.policy.network.listen {
+        say(&format!("port {port} is open: whoever connects to it can be sent anything"));
+    }
+    if !request.flags.quiet {
+        profile.notices.iter().for_each(|notice| say(&text::escape(notice.as_bytes())));
+    }
+}

@@ -1,0 +1,167 @@
+//! Holds what the eBPF probes see against what the broker allowed.
+
+use std::collections::VecDeque;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::unistd::Pid;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use supervise_probes::{Address, Event, Probes};
+
+use super::Session;
+use super::tasks::Caller;
+use crate::policy::Rule;
+use crate::policy::rule::Permit;
+use crate::{paths, text};
+
+/// An exec that fails is never seen, so the oldest of these are forgotten.
+const MAX_EXPECTED: usize = 1 << 16;
+/// Where the probes cut a name off.
+const MAX_NAME: usize = 1023;
+/// How often lost events are counted, in milliseconds.
+const TICK: u16 = 1000;
+
+static SEEN: Rule = Rule::allow("witnessed", "the broker had allowed it");
+static UNSANCTIONED: Rule =
+    Rule::block("unsanctioned", "the kernel did this, and the broker never allowed it", Permit::Never);
+static LANDLOCK: Rule = Rule::block(
+    "landlock",
+    "the kernel refused it without asking the broker",
+    Permit::By("--read, if it is a folder to list"),
+)
+.quietly();
+static LOST: Rule = Rule::allow("events-lost", "");
+
+pub struct Witness {
+    /// With how many events are known to be lost.
+    probes: Mutex<(Probes, u64)>,
+    /// The execs that the broker has allowed and the probes have not seen yet.
+    expected: Mutex<VecDeque<(Pid, Vec<u8>)>>,
+    has_objected: AtomicBool,
+}
+
+impl Witness {
+    /// Needs privilege.
+    pub fn load() -> anyhow::Result<Self> {
+        Ok(Self {
+            probes: Mutex::new((Probes::load()?, 0)),
+            expected: Mutex::default(),
+            has_objected: AtomicBool::new(false),
+        })
+    }
+
+    pub fn describe(&self) -> Value {
+        let (probes, _) = &*self.probes.lock();
+        json!({"watched": probes.watched(), "hooks": probes.hooks()})
+    }
+
+    /// Call it on the thread that is about to fork the first process.
+    pub fn adopt_next_child(&self) -> anyhow::Result<()> {
+        Ok(self.probes.lock().0.adopt_next_child()?)
+    }
+
+    pub fn expect_exec(&self, pid: Pid, name: &[u8]) {
+        let mut expected = self.expected.lock();
+        if expected.len() == MAX_EXPECTED {
+            expected.pop_front();
+        }
+        expected.push_back((pid, name[..name.len().min(MAX_NAME)].to_vec()));
+    }
+
+    /// An exec that is seen uses up the earlier ones of its process too, which must have failed.
+    fn take_exec(&self, pid: Pid, name: &[u8]) -> bool {
+        let mut expected = self.expected.lock();
+        let Some(found) = expected.iter().position(|(by, known)| *by == pid && known == name) else { return false };
+        let mut indices = 0..;
+        expected.retain(|(by, _)| indices.next() > Some(found) || *by != pid);
+        true
+    }
+
+    /// Passes over what the canary caused, and then reads on a thread of its own.
+    pub fn start(&self, session: Arc<Session>) -> std::io::Result<()> {
+        let waiting = {
+            let (probes, _) = &mut *self.probes.lock();
+            while probes.next_event().is_some() {}
+            probes.as_fd().try_clone_to_owned()?
+        };
+        let read = move || {
+            while let Some(witness) = &session.witness {
+                let _ = poll(&mut [PollFd::new(waiting.as_fd(), PollFlags::POLLIN)], TICK);
+                witness.drain(&session);
+            }
+        };
+        std::thread::Builder::new().spawn(read).map(drop)
+    }
+
+    fn drain(&self, session: &Session) {
+        let (probes, known) = &mut *self.probes.lock();
+        while let Some(event) = probes.next_event() {
+            self.reconcile(session, event);
+        }
+        let lost = probes.lost().unwrap_or_else(|error| super::abort(&error.to_string()));
+        if lost > *known {
+            let target = text::count((lost - std::mem::replace(known, lost)) as usize, "event");
+            self.record(session, &Caller::supervisor(), "lost", target, &LOST);
+        }
+    }
+
+    fn reconcile(&self, session: &Session, event: Event) {
+        let id = |pid: u32| Pid::from_raw(pid.cast_signed());
+        // The broker makes every connection and opens every file for writing, so a member itself never does.
+        let (pid, action, target, rule) = match event {
+            Event::Exec { pid, name, .. } => {
+                let rule = if self.take_exec(id(pid), paths::bytes(&name)) { &SEEN } else { &UNSANCTIONED };
+                (pid, "seen-exec", text::path(&name), rule)
+            }
+            Event::Connect { pid, address } => (pid, "seen-connect", show(&address), &UNSANCTIONED),
+            Event::Write { pid, path, .. } => (pid, "seen-write", text::path(&path), &UNSANCTIONED),
+            Event::Denied { pid, what, name } => {
+                (pid, "seen-denial", text::escape(format!("{what} {name}").as_bytes()), &LANDLOCK)
+            }
+        };
+        let caller = session.tasks.lock().caller(id(pid));
+        if std::ptr::eq(rule, &UNSANCTIONED) {
+            self.has_objected.store(true, Ordering::SeqCst);
+            session.tasks.lock().signal_all(libc::SIGKILL);
+        }
+        self.record(
+            session,
+            &caller.unwrap_or(Caller { pid: id(pid), image: Arc::default(), ..Caller::supervisor() }),
+            action,
+            target,
+            rule,
+        );
+    }
+
+    /// The summary tells of a trail that failed.
+    fn record(&self, session: &Session, caller: &Caller, action: &'static str, target: String, rule: &Rule) {
+        let _ = session.record(super::entry(caller, "probe", action, target, &rule.into(), || None));
+    }
+
+    /// Once the session is over. Returns whether the probes agreed with the broker throughout.
+    pub fn finish(&self, session: &Session) -> bool {
+        self.drain(session);
+        if let lost @ 1.. = self.probes.lock().1 {
+            super::say(&format!("the probes lost {}, which could not be checked", text::count(lost as usize, "event")));
+        }
+        let has_objected = self.has_objected.load(Ordering::SeqCst);
+        if has_objected {
+            super::say(
+                "the probes saw an action that the broker never allowed, so the session was ended; see `supervise log --refused`",
+            );
+        }
+        !has_objected
+    }
+}
+
+fn show(address: &Address) -> String {
+    match address {
+        Address::Inet(address) => address.to_string(),
+        Address::Unix(path) => text::path(path),
+        Address::Abstract(name) => format!("@{}", text::escape(name)),
+        Address::Unknown => "an address of unknown form".to_owned(),
+    }
+}

@@ -1,0 +1,66 @@
+//! What the canary tries. Nothing here allocates, so the child of a fork may run it.
+
+use std::ffi::CString;
+
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, open};
+use nix::sys::stat::Mode;
+use nix::unistd::Pid;
+
+use super::{process, socket};
+
+/// A `prctl` option that no kernel has. The broker answers it with the id of the tracer.
+pub const PR_SUPERVISOR: i32 = i32::from_be_bytes(*b"SUPV");
+
+pub enum Attempt {
+    ReadLink(CString),
+    Read(CString),
+    Write(CString, &'static [u8]),
+    /// The file must be no program, or an exec that got through would not return.
+    Exec(CString),
+    /// With a `sockaddr`.
+    Connect(Vec<u8>),
+    Unlisted,
+    Signal(Pid),
+}
+
+impl Attempt {
+    pub fn make(&self) -> nix::Result<()> {
+        match self {
+            Self::ReadLink(path) => {
+                // SAFETY: the path is a C string, and the kernel writes at most the one byte that the buffer has.
+                Errno::result(unsafe { libc::readlink(path.as_ptr(), &mut 0, 1) }).map(drop)
+            }
+            Self::Read(path) => open(path.as_c_str(), OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty()).map(drop),
+            Self::Write(path, content) => {
+                let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_TRUNC | OFlag::O_CLOEXEC;
+                nix::unistd::write(open(path.as_c_str(), flags, Mode::S_IRUSR | Mode::S_IWUSR)?, content).map(drop)
+            }
+            Self::Exec(path) => {
+                let words = [path.as_ptr(), std::ptr::null()];
+                // SAFETY: both arrays end in null, and the first holds a C string.
+                Errno::result(unsafe { libc::execve(path.as_ptr(), words.as_ptr(), words[1..].as_ptr()) }).map(drop)
+            }
+            Self::Connect(address) => {
+                let family = address.first_chunk().map_or(0, |family| u16::from_ne_bytes(*family));
+                socket::connect(socket::create(family.into(), libc::SOCK_STREAM | libc::SOCK_NONBLOCK, 0)?, address)
+            }
+            Self::Unlisted => {
+                // Container profiles allow this call, and the kernel would answer an empty range with `EINVAL`.
+                // SAFETY: it takes only integers, and a range of no bytes maps nothing.
+                Errno::result(unsafe {
+                    libc::syscall(libc::SYS_remap_file_pages, 0_usize, 0_usize, 0_usize, 0_usize, 0_usize)
+                })
+                .map(drop)
+            }
+            Self::Signal(pid) => process::signal(*pid, process::INTERRUPT as i32),
+        }
+    }
+}
+
+/// The tracer of this process, if a supervisor answers its calls.
+pub fn ask_supervisor() -> Option<Pid> {
+    // SAFETY: the call takes only integers.
+    let answer = unsafe { libc::prctl(PR_SUPERVISOR, 0_usize, 0_usize, 0_usize, 0_usize) };
+    (answer > 0).then(|| Pid::from_raw(answer))
+}
