@@ -122,6 +122,9 @@ impl Broker {
                 Self::enforce(call, name, access, &Verdict::about(by_name.rule, detail))?;
             }
         }
+        if matches!(access, Access::Read) && call.session.trail.count_read() {
+            Self::enforce(call, &node.path, access, &verdict)?;
+        }
         Ok(verdict)
     }
 

@@ -1,31 +1,87 @@
-//! The first and the last record of a session's trail.
+//! Opens a session's trail, and writes its first and last record.
 
-use anyhow::Context;
-use serde_json::Value;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use serde_json::{Value, json};
 
 use super::tasks::Caller;
-use super::{Request, Session};
-use crate::audit::{Entry, Trail};
-use crate::policy::Rule;
+use super::{Request, Session, say};
+use crate::audit::{self, Config, Destination, Entry, Trail};
+use crate::confine::Reads;
+use crate::policy::{Layer, Rule};
 use crate::profile::Profile;
 use crate::state::SessionFolder;
+use crate::{files, text};
 
 static LIFE_CYCLE: Rule = Rule::allow("session", "");
 
-pub fn open(_request: &Request<'_>, _profile: &Profile, folder: &SessionFolder) -> anyhow::Result<Trail> {
-    Trail::create(&folder.path, &folder.record.id)
+pub fn open(request: &Request<'_>, profile: &Profile, folder: &SessionFolder) -> anyhow::Result<Trail> {
+    // A session that never started must not become the workspace's last.
+    let (config, destination) =
+        prepare(request, profile, folder).inspect_err(|_| _ = files::remove_tree(&folder.path))?;
+    // A weaker promise is told even with `--quiet`.
+    destination.warning().iter().for_each(|warning| say(warning));
+    Trail::start(request.places, folder, &config, destination)
+}
+
+fn prepare(request: &Request<'_>, profile: &Profile, folder: &SessionFolder) -> anyhow::Result<(Config, Destination)> {
+    for ((layer, settings), (name, _)) in profile.audit.iter().zip(&profile.sources) {
+        ensure!(
+            settings.max_size.is_none() && settings.max_age.is_none()
+                || *layer == Layer::Untrusted
+                || name.ends_with("/config.toml"),
+            "{name}: `audit.max_size` and `audit.max_age` hold for all sessions; move them to \
+             ~/.config/supervise/config.toml"
+        );
+    }
+    let config = Config::new(&profile.audit, request.audit)?;
+    ensure!(
+        !config.log_reads || request.reads == Reads::Brokered,
+        "each read is to be logged, but with `--reads kernel` the supervisor sees none"
+    );
+    // The collector would take the session for its supervisor.
+    for granted in &profile.policy.network.sockets {
+        ensure!(
+            [&config.socket, Path::new(audit::DEFAULT_SOCKET)].iter().all(|socket| files::real(socket) != *granted),
+            "{} is the collector's socket, which a session cannot be granted",
+            text::path(granted)
+        );
+    }
+    let destination = Destination::find(&config, Some(&folder.record.id))?;
+    if let Destination::Collector(collector) = &destination {
+        for path in [&collector.socket, &collector.dir].into_iter().filter(|path| path.is_absolute()) {
+            let mut names: Vec<PathBuf> = files::links_on_the_way(path);
+            names.push(files::real(path));
+            ensure!(
+                !names.iter().any(|name| profile.policy.files.is_writable(name)),
+                "the session could change {}, which is the collector's; keep it outside the workspace and the grants",
+                text::path(path)
+            );
+        }
+    }
+    Ok((config, destination))
 }
 
 fn mark(action: &'static str, target: String) -> Entry {
     super::entry(&Caller::supervisor(), "session", action, target, &(&LIFE_CYCLE).into(), || None)
 }
 
-/// `details` is what is known of the policy, the kernel and the canary.
+/// `details` is an object with what is known of the policy, the kernel and the canary.
 pub fn start(session: &Session, command_line: String, details: Option<Value>) -> anyhow::Result<()> {
-    session.trail.record(Entry { details, ..mark("start", command_line) }).context("cannot write the audit trail")
+    let mut details: Value = details.unwrap_or_else(|| json!({}));
+    if let Some(fields) = details.as_object_mut() {
+        fields.insert("audit".into(), session.trail.destination().clone());
+        fields.entry("workspace").or_insert_with(|| text::path(&session.policy.files.workspace).into());
+    }
+    let entry = Entry { details: Some(details), ..mark("start", command_line) };
+    session.trail.record(entry).context("cannot write the audit trail")
 }
 
 /// The summary tells of a trail that failed.
 pub fn end(session: &Session, status: u8) {
-    let _ = session.trail.record(mark("end", format!("exit status {status}")));
+    let last = Entry { details: Some(json!({"status": status})), ..mark(audit::END, format!("exit status {status}")) };
+    if let Some(problem) = session.trail.finish(last) {
+        say(&format!("{problem}; the next session, or `supervise audit deliver`, sends it the rest of the trail"));
+    }
 }

@@ -200,6 +200,8 @@ impl Store {
         let usage = self.usage()?;
         let (total, expired) = self.make_room(0, true)?;
         write_number(&usage.0, total)?;
+        drop(usage);
+        collected.failures.extend(crate::audit::retention::apply(&self.places)?);
         Ok(Collected { after: total, expired: collected.expired + expired, ..collected })
     }
 

@@ -1,44 +1,92 @@
 //! `supervise log`.
 
+use std::collections::HashSet;
 use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use crate::audit::{self, Event};
+use anyhow::ensure;
+
+use super::filter::Filter;
+use super::show;
+use crate::audit::tree::Tree;
+use crate::audit::{self, END, Event, Follower};
 use crate::cli::Which;
 use crate::state::Places;
+use crate::text;
+
+const POLL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 pub struct Log {
     #[command(flatten)]
     which: Which,
+    /// Read the copy in this folder of a collector
+    #[arg(long, value_name = "DIR", requires = "session")]
+    dir: Option<PathBuf>,
     /// Print one JSON object a line
     #[arg(long)]
     json: bool,
-    /// Show only what was refused
-    #[arg(long)]
-    refused: bool,
+    /// Go on until the session ends
+    #[arg(long, short)]
+    follow: bool,
+    /// Show which program started which; with filters, those that lead to a match
+    #[arg(long, conflicts_with_all = ["json", "follow"])]
+    tree: bool,
+    #[command(flatten)]
+    filter: Filter,
 }
 
 impl Log {
     pub fn run(&self, places: &Places) -> anyhow::Result<()> {
-        let session = self.which.find(places, "session", |session| session.record.undoes.is_none())?;
+        let Some(dir) = &self.dir else {
+            let session = self.which.find(places, "session", |session| session.record.undoes.is_none())?;
+            return self.print(&session.path, || session.is_running());
+        };
+        let found: Vec<PathBuf> = super::trails_in(dir, self.which.session.as_ref())?;
+        ensure!(found.len() == 1, "several users sent a session with this id; add the uid: {}/UID", text::path(dir));
+        self.print(&found[0], || super::is_connected(&found[0]))
+    }
+
+    fn print(&self, folder: &Path, is_running: impl Fn() -> bool) -> anyhow::Result<()> {
         let mut out = BufWriter::new(io::stdout().lock());
-        audit::read(&session.path, |event, line| match self.json {
-            _ if self.refused && event.entry.refusal.is_none() => Ok(()),
-            true => out.write_all(line),
-            false => show(&mut out, event),
-        })?;
+        if self.tree {
+            let (mut tree, mut matches) = (Tree::default(), HashSet::<usize>::new());
+            audit::read(folder, |event, _| {
+                matches.extend(tree.add(event).filter(|_| self.filter.passes(event)));
+                Ok(())
+            })?;
+            show::tree(&mut out, &tree, &matches)?;
+        } else if self.follow && is_running() {
+            self.follow(&mut out, folder, is_running)?;
+        } else {
+            audit::read(folder, |event, line| self.print_one(&mut out, event, line))?;
+        }
         Ok(out.flush()?)
     }
-}
 
-fn show(out: &mut impl Write, event: &Event<'_>) -> io::Result<()> {
-    let (entry, time) = (&event.entry, event.time.get(11..19).unwrap_or_default());
-    write!(out, "{time} {:>7} {:6} {:7} {}", entry.pid, entry.verdict, entry.action, entry.shown())?;
-    match &entry.refusal {
-        Some(refusal) => {
-            writeln!(out, "\n{:17}rule {}: {}\n{:17}to permit: {}", "", entry.rule, refusal.reason, "", refusal.permit)
+    fn print_one(&self, out: &mut impl Write, event: &Event<'_>, line: &[u8]) -> io::Result<()> {
+        match self.json {
+            _ if !self.filter.passes(event) => Ok(()),
+            true => out.write_all(line),
+            false => show::event(out, event),
         }
-        None if entry.action == "write" => writeln!(out, " ({})", entry.call),
-        None => writeln!(out),
+    }
+
+    fn follow(&self, out: &mut impl Write, folder: &Path, is_running: impl Fn() -> bool) -> anyhow::Result<()> {
+        let mut follower = Follower::new(folder);
+        loop {
+            // Asked before the reading, so that a killed session's last events are not missed.
+            let mut goes_on: bool = is_running();
+            while let Some(event) = follower.poll()? {
+                self.print_one(out, &event, follower.line())?;
+                goes_on &= event.entry.action != END;
+            }
+            if !goes_on {
+                return Ok(());
+            }
+            out.flush()?;
+            std::thread::sleep(POLL);
+        }
     }
 }

@@ -1,19 +1,82 @@
 //! The subcommands about the audit trail.
 
+mod filter;
 mod log;
+mod show;
+mod verify;
 
+use std::fs::{File, TryLockError};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+
+use crate::audit::collector::{Collector, setup};
+use crate::audit::{self, spool};
+use crate::session::say;
 use crate::state::Places;
+use crate::text;
 
 #[derive(clap::Subcommand)]
 pub enum AuditTask {
     /// Show what a session did, and what it was refused
-    Log(log::Log),
+    Log(Box<log::Log>),
+    /// Verify audit trails, or set up the collector
+    #[command(subcommand)]
+    Audit(Upkeep),
+    /// Keep the audit trails of all sessions; run it as a user of its own
+    Collector(Box<Collector>),
+}
+
+#[derive(clap::Subcommand)]
+pub enum Upkeep {
+    /// Check the hash chains: exits 1 if one is broken, and 2 if one is only incomplete
+    Verify(verify::Verify),
+    /// Add the collector's user and systemd unit, and start it
+    Setup {
+        /// Prepare the system image in this folder, and start nothing
+        #[arg(long, value_name = "DIR")]
+        root: Option<PathBuf>,
+    },
+    /// Send the collector what it lacks of sessions that ended while it was away
+    Deliver,
 }
 
 impl AuditTask {
     pub fn run(&self, places: &Places) -> anyhow::Result<u8> {
         match self {
             Self::Log(log) => log.run(places).map(|()| 0),
+            Self::Collector(collector) => collector.run(),
+            Self::Audit(Upkeep::Verify(verify)) => verify.run(places),
+            Self::Audit(Upkeep::Setup { root }) => setup::install(root.as_deref(), &mut io::stdout()).map(|()| 0),
+            Self::Audit(Upkeep::Deliver) => deliver(places),
         }
     }
+}
+
+fn deliver(places: &Places) -> anyhow::Result<u8> {
+    let (mut delivered, mut status): (usize, u8) = (0, 0);
+    for session in spool::left_behind(places) {
+        match spool::deliver(places, &session) {
+            Ok(()) => delivered += 1,
+            Err(error) => (status, ()) = (1, say(&format!("session {}: {error:#}", session.record.id))),
+        }
+    }
+    writeln!(io::stdout(), "delivered {}", text::count(delivered, "trail"))?;
+    Ok(status)
+}
+
+/// The trails in `dir`, or only those of `session`.
+fn trails_in(dir: &Path, session: Option<&String>) -> anyhow::Result<Vec<PathBuf>> {
+    let found = dir.canonicalize().and_then(|real| audit::trails_below(&real));
+    let mut found: Vec<PathBuf> = found.with_context(|| format!("cannot read {}", text::path(dir)))?;
+    found.retain(|folder| session.is_none_or(|id| folder.ends_with(id)));
+    let which: String = session.map(|id| format!(" of session {}", text::word(id.as_bytes()))).unwrap_or_default();
+    anyhow::ensure!(!found.is_empty(), "{} holds no audit trail{which}", text::path(dir));
+    Ok(found)
+}
+
+/// Whether the collector has a connection to the session whose copy is in `folder`.
+fn is_connected(folder: &Path) -> bool {
+    File::open(folder).is_ok_and(|folder| matches!(folder.try_lock_shared(), Err(TryLockError::WouldBlock)))
 }

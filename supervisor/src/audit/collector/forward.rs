@@ -1,0 +1,118 @@
+//! Passes stored records on, at least once. It reads them from the files, so a slow receiver holds up no session.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+use serde::{Deserialize, Serialize};
+
+use crate::audit::Event;
+use crate::audit::segments::{self, Lines, Position};
+use crate::session::say;
+use crate::text;
+
+const VERSION: u32 = 1;
+const BATCH: usize = 256 << 10;
+const GATHER: Duration = Duration::from_millis(100);
+const MAX_DELAY: Duration = Duration::from_secs(30);
+
+/// An event and its line, with no newline.
+pub type Record = (Event<'static>, String);
+
+pub trait Sink: Send {
+    fn name(&self) -> &'static str;
+    /// All records are of one session. After an error they are offered again.
+    fn send(&mut self, records: &[Record]) -> anyhow::Result<()>;
+}
+
+/// `NAME.cursor` beside a trail: how far it has been forwarded.
+#[derive(Serialize, Deserialize)]
+struct Cursor {
+    v: u32,
+    position: Position,
+}
+
+pub struct Forwarder {
+    /// The trails that may have more.
+    due: Mutex<BTreeSet<PathBuf>>,
+    noticed: Condvar,
+}
+
+pub fn host_name() -> Option<String> {
+    nix::unistd::gethostname().ok()?.into_string().ok()
+}
+
+impl Forwarder {
+    pub fn start(dir: &Path, mut sink: Box<dyn Sink>) -> io::Result<Arc<Self>> {
+        let due = Mutex::new(segments::trails_below(dir)?.into_iter().collect());
+        let forwarder = Arc::new(Self { due, noticed: Condvar::new() });
+        let own: Arc<Self> = forwarder.clone();
+        thread::Builder::new().spawn(move || own.run(&mut *sink))?;
+        Ok(forwarder)
+    }
+
+    pub fn notice(&self, folder: &Path) {
+        self.due.lock().insert(folder.to_owned());
+        self.noticed.notify_one();
+    }
+
+    fn run(&self, sink: &mut dyn Sink) {
+        let mut delay: Duration = GATHER;
+        loop {
+            let mut due = self.due.lock();
+            let has_waited: bool = due.is_empty();
+            self.noticed.wait_while(&mut due, |due| due.is_empty());
+            drop(due);
+            thread::sleep(if has_waited { GATHER } else { Duration::ZERO });
+            // One batch of each in turn, so that a busy session delays no other.
+            let round: BTreeSet<PathBuf> = std::mem::take(&mut self.due.lock());
+            for folder in round {
+                let batch = read_batch(&folder, sink.name());
+                let (records, end, has_more) = match batch {
+                    Ok(batch) if !batch.0.is_empty() => batch,
+                    Err(error) if folder.exists() => {
+                        say(&format!("cannot forward {}: {error:#}", text::path(&folder)));
+                        continue;
+                    }
+                    _ => continue,
+                };
+                match sink.send(&records).and_then(|()| Ok(save(&folder, sink.name(), end)?)) {
+                    Ok(()) if has_more => (delay, ()) = (GATHER, self.notice(&folder)),
+                    Ok(()) => delay = GATHER,
+                    Err(error) => {
+                        let error: String = text::escape(format!("{error:#}").as_bytes());
+                        say(&format!("cannot forward to {}: {error}; trying again", sink.name()));
+                        self.notice(&folder);
+                        thread::sleep(delay);
+                        delay = MAX_DELAY.min(delay * 2);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Also returns where the batch ends, and whether it was full.
+fn read_batch(folder: &Path, name: &str) -> anyhow::Result<(Vec<Record>, Position, bool)> {
+    let saved = fs::read(folder.join(name).with_extension("cursor")).unwrap_or_default();
+    // With no cursor that can be read, all is sent again.
+    let cursor = serde_json::from_slice::<Cursor>(&saved).ok().filter(|cursor| cursor.v == VERSION);
+    let mut lines = Lines::new(folder, cursor.map(|cursor| cursor.position).unwrap_or_default());
+    let (mut records, mut size): (Vec<Record>, usize) = (Vec::new(), 0);
+    while size < BATCH && lines.advance()? {
+        records.push((Event::parse(lines.line())?, str::from_utf8(lines.line())?.trim_end().to_owned()));
+        size += lines.line().len();
+    }
+    Ok((records, lines.position(), size >= BATCH))
+}
+
+fn save(folder: &Path, name: &str, position: Position) -> io::Result<()> {
+    let draft: PathBuf = folder.join(name).with_extension("draft");
+    fs::write(&draft, serde_json::to_vec(&Cursor { v: VERSION, position })?)?;
+    fs::rename(&draft, draft.with_extension("cursor"))
+}

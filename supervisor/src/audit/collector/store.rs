@@ -1,0 +1,182 @@
+//! The collector's files, `DIR/UID/SESSION/`, and how much of them is kept.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use bytesize::ByteSize;
+use parking_lot::Mutex;
+
+use crate::audit::chain::Head;
+use crate::audit::retention::OVERHEAD;
+use crate::audit::segments::{self, Lines, Position, Writer};
+use crate::audit::{END, Event};
+
+/// The collector's group is for those who may read the trails.
+const FOLDER_MODE: u32 = 0o750;
+const FILE_MODE: u32 = 0o640;
+/// A user with no room must not keep the collector searching for some.
+const RECOUNT_AFTER: Duration = Duration::from_secs(1);
+
+pub struct Limits {
+    /// For each user, so that none can push out another's trails.
+    pub max_size: u64,
+    pub max_age: Duration,
+    /// Without it, a user could erase a trail by sending more.
+    pub min_age: Duration,
+}
+
+pub struct Store {
+    pub dir: PathBuf,
+    limits: Limits,
+    accounts: Mutex<HashMap<u32, Arc<Mutex<Account>>>>,
+    _lock: File,
+}
+
+struct Account {
+    folder: PathBuf,
+    used: u64,
+    counted: Option<Instant>,
+    connected: HashSet<PathBuf>,
+}
+
+impl Account {
+    /// Removes the trails that are too old, and then the oldest that may go until `wanted` more bytes fit.
+    fn prune(&mut self, limits: &Limits, wanted: u64) -> io::Result<()> {
+        let mut trails: Vec<(Duration, u64, PathBuf)> = Vec::new();
+        for entry in fs::read_dir(&self.folder)? {
+            let path: PathBuf = entry?.path();
+            let age = segments::last_written(&path).and_then(|time| time.elapsed().ok()).unwrap_or_default();
+            trails.push((age, segments::size(&path) + OVERHEAD, path));
+        }
+        trails.sort_unstable();
+        (self.used, self.counted) = (trails.iter().map(|(_, size, _)| size).sum(), Some(Instant::now()));
+        for (age, size, path) in trails.into_iter().rev().filter(|(.., path)| !self.connected.contains(path)) {
+            if age > limits.max_age || age >= limits.min_age && self.used + wanted > limits.max_size {
+                fs::remove_dir_all(path)?;
+                self.used -= size;
+            }
+        }
+        Ok(())
+    }
+
+    fn make_room(&mut self, limits: &Limits, bytes: u64) -> anyhow::Result<()> {
+        let is_full: bool = self.used + bytes > limits.max_size;
+        if self.counted.is_none_or(|counted| is_full && counted.elapsed() > RECOUNT_AFTER) {
+            // More than is needed, so that the next batch fits too.
+            self.prune(limits, bytes.max(segments::rotation_size(limits.max_size)))?;
+        }
+        ensure!(
+            self.used + bytes <= limits.max_size,
+            "this user's trails fill its --max-size of {}, and none is older than its --min-age",
+            ByteSize(limits.max_size)
+        );
+        Ok(())
+    }
+}
+
+fn create_folder(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(FOLDER_MODE).create(path)
+}
+
+impl Store {
+    pub fn open(dir: &Path, limits: Limits) -> anyhow::Result<Self> {
+        create_folder(dir)?;
+        let lock = File::open(dir)?;
+        let found: fs::Metadata = lock.metadata()?;
+        ensure!(
+            found.uid() == nix::unistd::geteuid().as_raw() && found.mode() & 0o022 == 0,
+            "it must belong to the collector's user, and nobody else may write to it"
+        );
+        lock.try_lock().ok().context("another collector uses it")?;
+        Ok(Self { dir: dir.canonicalize()?, limits, accounts: Mutex::default(), _lock: lock })
+    }
+
+    fn account(&self, uid: u32) -> io::Result<Arc<Mutex<Account>>> {
+        let folder: PathBuf = self.dir.join(uid.to_string());
+        create_folder(&folder)?;
+        let new = || Arc::new(Mutex::new(Account { folder, used: 0, counted: None, connected: HashSet::new() }));
+        Ok(self.accounts.lock().entry(uid).or_insert_with(new).clone())
+    }
+
+    pub fn prune(&self) -> io::Result<()> {
+        for entry in fs::read_dir(&self.dir)? {
+            if let Some(uid) = entry?.file_name().to_str().and_then(|name| name.parse::<u32>().ok()) {
+                self.account(uid)?.lock().prune(&self.limits, 0)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a new session of this user would be taken.
+    pub fn check_room(&self, uid: u32) -> anyhow::Result<()> {
+        self.account(uid)?.lock().make_room(&self.limits, OVERHEAD)
+    }
+
+    /// Opens a session's trail, to go on where it stops.
+    pub fn stream(&self, uid: u32, session: &str) -> anyhow::Result<Stream<'_>> {
+        let shared: Arc<Mutex<Account>> = self.account(uid)?;
+        let mut account = shared.lock();
+        let folder: PathBuf = account.folder.join(session);
+        ensure!(!account.connected.contains(&folder), "this session is connected already");
+        if !folder.exists() {
+            account.make_room(&self.limits, OVERHEAD)?;
+            create_folder(&folder)?;
+            account.used += OVERHEAD;
+        }
+        let (end, last) = last_record(&folder).context("its copy of the trail is damaged")?;
+        let writer = Writer::open(&folder, end, FILE_MODE, segments::rotation_size(self.limits.max_size))?;
+        let lock = File::open(&folder)?;
+        lock.lock()?;
+        account.connected.insert(folder.clone());
+        drop(account);
+        let (head, has_ended) = last.map(|last| (Head::after(&last), last.entry.action == END)).unwrap_or_default();
+        Ok(Stream { folder, head, has_ended, writer, account: shared, limits: &self.limits, lock })
+    }
+}
+
+/// Where the whole lines end, and the last of them.
+fn last_record(folder: &Path) -> anyhow::Result<(Position, Option<Event<'static>>)> {
+    // A kill may have left the newest file with no whole line, so the reading starts in the one before.
+    let newest: u64 = Lines::near(folder, u64::MAX)?.0.position().file;
+    let (mut lines, mut last) = (Lines::near(folder, newest.saturating_sub(1))?.0, Vec::<u8>::new());
+    while lines.advance()? {
+        lines.line().clone_into(&mut last);
+    }
+    Ok((lines.position(), (!last.is_empty()).then(|| Event::parse(&last)).transpose()?))
+}
+
+pub struct Stream<'a> {
+    pub folder: PathBuf,
+    pub head: Head,
+    pub has_ended: bool,
+    writer: Writer,
+    account: Arc<Mutex<Account>>,
+    limits: &'a Limits,
+    /// Tells `audit verify` that the session runs.
+    lock: File,
+}
+
+impl Stream<'_> {
+    pub fn append(&mut self, lines: &[u8], head: Head, has_ended: bool) -> anyhow::Result<()> {
+        let mut account = self.account.lock();
+        account.make_room(self.limits, lines.len() as u64)?;
+        self.writer.append(self.head.next, lines).context("it cannot write")?;
+        account.used += lines.len() as u64;
+        (self.head, self.has_ended) = (head, has_ended);
+        Ok(())
+    }
+}
+
+impl Drop for Stream<'_> {
+    fn drop(&mut self) {
+        let _ = self.lock.unlock();
+        self.account.lock().connected.remove(&self.folder);
+        let _ = self.writer.sync();
+    }
+}

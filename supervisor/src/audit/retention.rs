@@ -1,0 +1,31 @@
+//! Removes old local trails.
+
+use super::{Config, segments, spool};
+use crate::files;
+use crate::state::{Places, SessionFolder};
+
+/// What a session's folder is taken to cost beyond its trail, so that empty ones count too.
+pub(super) const OVERHEAD: u64 = 16 << 10;
+
+/// Delivers what was left behind, and then applies `audit.max_age` and `audit.max_size`. Returns what failed.
+/// A trail stays while its session runs, and while a collector lacks a part of it.
+pub fn apply(places: &Places) -> anyhow::Result<Vec<String>> {
+    let (config, mut failures): (Config, Vec<String>) = (Config::of_user(places)?, Vec::new());
+    let mut note = |session: &SessionFolder, result: anyhow::Result<()>| {
+        failures.extend(result.err().map(|error| format!("session {}: {error:#}", session.record.id)));
+    };
+    spool::left_behind(places).iter().for_each(|session| note(session, spool::deliver(places, session)));
+    let mut total: u64 = 0;
+    for (index, mut session) in SessionFolder::everywhere(places)?.into_iter().enumerate() {
+        total += segments::size(&session.path) + OVERHEAD;
+        let is_due: bool = total > config.max_size && index > 0 || session.age() > config.max_age;
+        if is_due && !spool::is_waiting(places, &session) && session.try_claim()? {
+            // Snapshots have limits of their own.
+            let has_snapshots: bool = crate::snapshot::store::has_snapshots(&session);
+            let removed =
+                if has_snapshots { segments::remove(&session.path) } else { files::remove_tree(&session.path) };
+            note(&session, removed.map_err(Into::into));
+        }
+    }
+    Ok(failures)
+}

@@ -1,0 +1,201 @@
+//! What flags and `[audit]` tables say, and what follows from them together.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::DEFAULT_SOCKET;
+use crate::policy::Layer;
+use crate::state::Places;
+use crate::{profile, text};
+
+/// The flags of a session that concern its trail.
+#[derive(Clone, Debug, Default, clap::Args)]
+#[group(id = "audit")]
+pub struct Options {
+    /// Send the audit trail to this collector, and do not start without it
+    #[arg(long, value_name = "SOCKET")]
+    pub collector: Option<PathBuf>,
+    /// Record each allowed read, not only their number
+    #[arg(long)]
+    pub log_reads: bool,
+}
+
+/// The audit trail. What the machine's configuration sets here, no later layer can change.
+#[derive(Clone, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    /// The socket of a collector, without which no session starts.
+    #[schemars(with = "Option<String>")]
+    pub collector: Option<Socket>,
+    /// No session starts without a collector, also if `collector` is left to its default.
+    pub require_collector: bool,
+    /// Records each allowed read, not only their number.
+    pub log_reads: bool,
+    /// How much may wait for the collector before the session pauses, such as `"64 MiB"`.
+    #[schemars(with = "Option<String>")]
+    pub spool_size: Option<Size>,
+    /// The cap on one session's trail, such as `"1 GiB"`. Past it, actions are refused.
+    #[schemars(with = "Option<String>")]
+    pub max_session_size: Option<Size>,
+    /// The cap on all local trails together, such as `"4 GiB"`. Only in the user's or the machine's `config.toml`.
+    #[schemars(with = "Option<String>")]
+    pub max_size: Option<Size>,
+    /// How long local trails are kept, such as `"90 days"`. Only in the user's or the machine's `config.toml`.
+    #[schemars(with = "Option<String>")]
+    pub max_age: Option<Age>,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "PathBuf")]
+pub struct Socket(PathBuf);
+
+impl TryFrom<PathBuf> for Socket {
+    type Error = &'static str;
+
+    fn try_from(path: PathBuf) -> Result<Self, Self::Error> {
+        if path.is_absolute() { Ok(Self(path)) } else { Err("write the socket's whole path, from `/`") }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Size(pub u64);
+
+impl FromStr for Size {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.trim().parse::<bytesize::ByteSize>() {
+            Ok(size) if size.0 >= 4096 => Ok(Self(size.0)),
+            Ok(_) => Err("this is less than 4 KiB; write a size with its unit, like \"500 MB\""),
+            Err(_) => Err("this is no size; write one like \"2 GiB\" or \"500 MB\""),
+        }
+    }
+}
+
+impl TryFrom<String> for Size {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Age(pub Duration);
+
+impl FromStr for Age {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let parsed = humantime::parse_duration(text.trim());
+        parsed.map(Self).map_err(|_| "this is no duration; write one like \"30 days\" or \"12h\"")
+    }
+}
+
+impl TryFrom<String> for Age {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub socket: PathBuf,
+    /// Who demands a collector, if anyone does.
+    pub demand: Option<Layer>,
+    pub log_reads: bool,
+    pub spool_size: u64,
+    pub max_session_size: u64,
+    pub max_size: u64,
+    pub max_age: Duration,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            socket: DEFAULT_SOCKET.into(),
+            demand: None,
+            log_reads: false,
+            spool_size: 64 << 20,
+            max_session_size: 1 << 30,
+            max_size: 4 << 30,
+            max_age: Duration::from_secs(90 * 24 * 60 * 60),
+        }
+    }
+}
+
+impl Config {
+    pub fn new(layers: &[(Layer, Settings)], options: &Options) -> anyhow::Result<Self> {
+        let collector = options.collector.as_ref().map(std::path::absolute).transpose();
+        let collector: Option<Socket> = collector.context("cannot use the path after --collector")?.map(Socket);
+        let flags = (Layer::Flags, Settings { collector, log_reads: options.log_reads, ..Settings::default() });
+        let mut ordered: Vec<&(Layer, Settings)> =
+            layers.iter().chain([&flags]).filter(|(layer, _)| *layer != Layer::Untrusted).collect();
+        ordered.sort_by_key(|(layer, _)| (*layer == Layer::Machine, *layer));
+
+        let (mut config, mut chosen): (Self, Option<(Layer, &PathBuf)>) = (Self::default(), None);
+        for (layer, settings) in ordered {
+            if settings.require_collector || settings.collector.is_some() {
+                config.demand = Some(*layer);
+            }
+            match &settings.collector {
+                Some(Socket(socket)) if *layer == Layer::Machine => config.socket = socket.clone(),
+                Some(Socket(socket)) => chosen = Some((*layer, socket)),
+                None => {}
+            }
+            config.log_reads |= settings.log_reads;
+            config.spool_size = settings.spool_size.map_or(config.spool_size, |size| size.0);
+            config.max_session_size = settings.max_session_size.map_or(config.max_session_size, |size| size.0);
+            config.max_size = settings.max_size.map_or(config.max_size, |size| size.0);
+            config.max_age = settings.max_age.map_or(config.max_age, |age| age.0);
+        }
+        if let Some((layer, socket)) = chosen {
+            ensure!(
+                config.demand != Some(Layer::Machine) || *socket == config.socket,
+                "the machine's policy demands the collector at {}, so the {layer} layer cannot name {}",
+                text::path(&config.socket),
+                text::path(socket)
+            );
+            config.socket = socket.clone();
+        }
+        Ok(config)
+    }
+
+    /// By the machine's and the user's `config.toml` alone.
+    pub fn of_user(places: &Places) -> anyhow::Result<Self> {
+        let sources = profile::configurations(places)?.into_iter();
+        let layers: Vec<(Layer, Settings)> = sources.map(|source| (source.layer, source.document.audit)).collect();
+        Self::new(&layers, &Options::default())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn config(layers: &[(Layer, &str)]) -> anyhow::Result<Config> {
+        let parsed: Vec<_> = layers.iter().map(|(layer, text)| (*layer, toml::from_str(text).unwrap())).collect();
+        Config::new(&parsed, &Options::default())
+    }
+
+    #[test]
+    fn the_machine_has_the_last_word_and_an_untrusted_file_has_none() {
+        let machine = (Layer::Machine, "require_collector = true\nlog_reads = true\nspool_size = '1 MiB'");
+        let user = (Layer::User, "require_collector = false\nlog_reads = false\nspool_size = '1 GiB'");
+        let both = config(&[machine, user]).unwrap();
+        assert_eq!((both.demand, both.log_reads, both.spool_size), (Some(Layer::Machine), true, 1 << 20));
+        assert_eq!(config(&[user]).unwrap().spool_size, 1 << 30);
+        assert!(config(&[machine, (Layer::Project, "collector = '/a'")]).is_err());
+        assert_eq!(config(&[(Layer::Project, "collector = '/a'")]).unwrap().socket, PathBuf::from("/a"));
+        assert_eq!(config(&[(Layer::Untrusted, "collector = '/a'")]).unwrap().demand, None);
+    }
+}

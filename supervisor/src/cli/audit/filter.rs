@@ -1,0 +1,67 @@
+//! Which events `supervise log` shows.
+
+use std::time::SystemTime;
+
+use clap::builder::PossibleValuesParser;
+use regex::Regex;
+
+use crate::audit::Event;
+
+/// An event must pass each flag, by any of its values.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Filters")]
+pub struct Filter {
+    /// Only what was refused
+    #[arg(long)]
+    refused: bool,
+    /// Only this action, such as exec, read, write or connect
+    #[arg(long, value_delimiter = ',')]
+    action: Vec<String>,
+    /// Only this verdict
+    #[arg(long, value_delimiter = ',', value_parser = PossibleValuesParser::new(["allow", "review", "block"]))]
+    verdict: Vec<String>,
+    /// Only what this rule decided
+    #[arg(long, value_name = "ID", value_delimiter = ',')]
+    rule: Vec<String>,
+    /// Only what this process asked for
+    #[arg(long, value_delimiter = ',')]
+    pid: Vec<i32>,
+    /// Only what this program asked for, by its name or path
+    #[arg(long, value_name = "PROGRAM")]
+    exe: Vec<String>,
+    /// Only paths, command lines and hosts that match
+    #[arg(long, value_name = "REGEX")]
+    grep: Vec<Regex>,
+    /// Only from this time on: `10m` ago, or `2030-01-31 12:00:00` in UTC
+    #[arg(long, value_name = "TIME", value_parser = moment)]
+    since: Option<SystemTime>,
+    /// Only up to this time
+    #[arg(long, value_name = "TIME", value_parser = moment)]
+    until: Option<SystemTime>,
+}
+
+fn moment(text: &str) -> Result<SystemTime, &'static str> {
+    let ago = || SystemTime::now().checked_sub(humantime::parse_duration(text.trim_end_matches(" ago")).ok()?);
+    let at = |rest: &str| humantime::parse_rfc3339_weak(&format!("{text}{rest}")).ok();
+    let found: Option<SystemTime> = ["", ":00", " 00:00:00"].into_iter().find_map(at).or_else(ago);
+    found.ok_or("write how long ago, like `10m`, or a time in UTC, like `2030-01-31 12:00:00`")
+}
+
+fn any<T>(values: &[T], holds: impl Fn(&T) -> bool) -> bool {
+    values.is_empty() || values.iter().any(holds)
+}
+
+impl Filter {
+    pub fn passes(&self, event: &Event<'_>) -> bool {
+        let (entry, time) = (&event.entry, || humantime::parse_rfc3339(&event.time));
+        (!self.refused || entry.refusal.is_some())
+            && any(&self.action, |action| *action == entry.action)
+            && any(&self.verdict, |verdict| *verdict == entry.verdict.to_string())
+            && any(&self.rule, |rule| *rule == entry.rule)
+            && any(&self.pid, |pid| *pid == entry.pid)
+            && any(&self.exe, |exe| *exe == entry.exe || entry.exe.rsplit('/').next() == Some(exe))
+            && any(&self.grep, |pattern| pattern.is_match(&entry.target) || pattern.is_match(entry.shown()))
+            && self.since.is_none_or(|since| time().is_ok_and(|time| time >= since))
+            && self.until.is_none_or(|until| time().is_ok_and(|time| time <= until))
+    }
+}
