@@ -190,10 +190,9 @@ impl SessionFolder {
     /// From its start to its end, or to the last that was heard of it.
     fn lifetime(&self) -> (SystemTime, SystemTime) {
         let started = humantime::parse_rfc3339(&self.record.started).unwrap_or(SystemTime::UNIX_EPOCH);
-        let changed = |name: &str| self.path.join(name).metadata().and_then(|file| file.modified()).ok();
-        let unmarked =
-            || (self.lock.is_none() && self.is_running()).then(SystemTime::now).or(changed(crate::audit::FILE));
-        (started, changed(ENDED).or_else(unmarked).unwrap_or(started))
+        let last_heard = || crate::audit::last_written(&self.path);
+        let unmarked = || (self.lock.is_none() && self.is_running()).then(SystemTime::now).or_else(last_heard);
+        (started, self.ended().or_else(unmarked).unwrap_or(started))
     }
 
     pub fn age(&self) -> Duration {

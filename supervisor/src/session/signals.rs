@@ -69,6 +69,9 @@ pub fn forward(session: &Arc<Session>, root: Pid) -> nix::Result<()> {
             continue;
         };
         let signal = received.ssi_signo as i32;
+        if matches!(signal, libc::SIGTERM | libc::SIGHUP | libc::SIGINT | libc::SIGQUIT) {
+            session.trail.interrupt();
+        }
         // The terminal signals the whole group, so the command has its own copy. A hang-up goes to the leader alone.
         let has_copy =
             received.ssi_code == libc::SI_KERNEL && !(leads_terminal && matches!(signal, libc::SIGHUP | libc::SIGCONT));
