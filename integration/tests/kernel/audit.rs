@@ -1,3 +1,11 @@
+mod collector;
+mod fixture;
+mod forwarding;
+mod frames;
+mod local;
+mod machine;
+mod spool;
+
 use supervise_integration::*;
 
 #[test]
