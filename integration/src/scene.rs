@@ -47,6 +47,7 @@ pub struct Ran {
 pub struct Running {
     child: Child,
     outputs: [File; 2],
+    terminal: Option<std::os::fd::OwnedFd>,
     command: String,
 }
 
@@ -138,7 +139,12 @@ impl Scene {
         let [stdout, stderr] = outputs.each_ref().map(|output| output.try_clone().expect("dup"));
         let child = command.stdout(stdout).stderr(stderr).spawn().expect("the command starts");
         let words: Vec<&OsStr> = command.get_args().collect();
-        Running { child, outputs, command: format!("as {:?}: {:?} {words:?}", self.user, command.get_program()) }
+        Running {
+            child,
+            outputs,
+            terminal: None,
+            command: format!("as {:?}: {:?} {words:?}", self.user, command.get_program()),
+        }
     }
 
     pub fn run(&self, command: &mut Command) -> Ran {
@@ -154,6 +160,34 @@ impl Scene {
         let mut command = self.command(self.bin.join("supervise"));
         command.args(flags).args(["--", "bash", "-ec", script]);
         command
+    }
+
+    /// Starts a session with a terminal on stdin, so that a person can be asked. The terminal is not its controlling one.
+    pub fn attended(&self, session: &mut Command) -> Running {
+        let terminal = nix::pty::openpty(None, None).expect("a terminal");
+        let mut running = self.start(session.stdin(terminal.slave));
+        running.terminal = Some(terminal.master);
+        running
+    }
+
+    pub fn questions(&self) -> Vec<Value> {
+        self.cli(&["pending", "--json"])
+            .ok()
+            .stdout
+            .lines()
+            .map(|line| serde_json::from_str(line).expect("JSON"))
+            .collect()
+    }
+
+    /// Waits for an open question.
+    #[track_caller]
+    pub fn question(&self) -> Value {
+        let mut found = None;
+        wait_until("a question is open", || {
+            found = self.questions().pop();
+            found.is_some()
+        });
+        found.expect("a question")
     }
 
     pub fn supervised(&self, flags: &[&str], script: &str) -> Ran {

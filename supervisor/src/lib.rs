@@ -1,5 +1,6 @@
 //! A supervisor for AI coding agents. `docs/architecture.md` is the map.
 
+pub mod approval;
 pub mod audit;
 mod broker;
 mod canary;
@@ -7,6 +8,7 @@ pub mod check;
 pub mod cli;
 pub mod confine;
 mod files;
+mod monitor;
 mod net;
 mod paths;
 pub mod policy;

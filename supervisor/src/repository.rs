@@ -6,7 +6,7 @@ use git2::{ObjectType, Oid, RepositoryOpenFlags};
 use rustc_hash::FxHashMap;
 
 use crate::sys::fs::Stat;
-use crate::{files, paths};
+use crate::{files, paths, text};
 
 /// The enclosing repository, else `folder` itself. A repository of dotfiles at home does not count.
 pub fn workspace_around(folder: &Path, home: &Path) -> PathBuf {
@@ -117,6 +117,30 @@ impl Repository {
     pub fn ignores(&self, path: &Path) -> bool {
         let inside = paths::below(path, &self.root).filter(|inside| !inside.is_empty());
         inside.is_some_and(|inside| self.git.is_path_ignored(paths::path(inside)).unwrap_or(false))
+    }
+
+    pub fn holds(&self, folder: &Path) -> bool {
+        folder.ancestors().find(|folder| folder.join(".git").exists()) == Some(&self.root)
+    }
+
+    /// The names of the files that are changed or new, escaped.
+    pub fn uncommitted(&self) -> Option<Vec<String>> {
+        let statuses = self
+            .git
+            .statuses(Some(git2::StatusOptions::new().include_untracked(true).exclude_submodules(true)))
+            .ok()?;
+        Some(statuses.iter().map(|entry| text::escape(entry.path_bytes())).collect())
+    }
+
+    /// The upstream of the current branch, and the titles of the commits that only it has, escaped.
+    pub fn only_upstream(&self) -> Option<(String, Vec<String>)> {
+        const MAX_COMMITS: usize = 1000;
+        let upstream = git2::Branch::wrap(self.git.head().ok()?).upstream().ok()?;
+        let mut walk = self.git.revwalk().ok()?;
+        walk.push(upstream.get().target()?).and_then(|()| walk.hide_head()).ok()?;
+        let title =
+            |id: Result<Oid, git2::Error>| Some(text::word(self.git.find_commit(id.ok()?).ok()?.summary_bytes()?));
+        Some((text::escape(upstream.name_bytes().ok()?), walk.take(MAX_COMMITS).filter_map(title).collect()))
     }
 
     /// Also a branch of `origin`, which `git checkout` would take.

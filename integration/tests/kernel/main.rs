@@ -1,8 +1,10 @@
 //! The real binary on the real kernel. One test program, so that it is linked once.
 
 mod agents;
+mod approvals;
 mod audit;
 mod canary;
+mod channels;
 mod check;
 mod commands;
 mod credentials;
@@ -10,6 +12,7 @@ mod everyday;
 mod history;
 mod layers;
 mod life_cycle;
+mod monitor;
 mod names;
 mod network;
 mod other_agents;

@@ -7,6 +7,7 @@ use nix::errno::Errno;
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 
 use super::{Outcome, Stop, UNLISTED};
+use crate::approval::{Consulted, Waiter};
 use crate::policy::{Action, Rule, Verdict};
 use crate::session::Session;
 use crate::session::tasks::Caller;
@@ -21,6 +22,8 @@ pub struct Call<'a> {
     pub caller: Caller,
     pub session: &'a Arc<Session>,
     pub listener: &'a Arc<Listener>,
+    /// The questions that this call has waited for.
+    pub passes: &'a [Waiter],
 }
 
 impl Call<'_> {
@@ -110,7 +113,22 @@ impl Call<'_> {
     }
 
     pub fn enforce(&self, action: &Action<'_>, verdict: &Verdict<'_>) -> Outcome<()> {
-        Ok(self.session.enforce(&self.caller, self.name, action, verdict)?)
+        self.enforce_with(action, verdict, || None)
+    }
+
+    /// `loss` tells a person what is at stake.
+    pub fn enforce_with(
+        &self,
+        action: &Action<'_>,
+        verdict: &Verdict<'_>,
+        loss: impl FnOnce() -> Option<String>,
+    ) -> Outcome<()> {
+        match self.session.consult(&self.caller, (action, verdict), self.passes, loss) {
+            Consulted::Settled(answer) => {
+                Ok(self.session.enforce(&self.caller, self.name, action, verdict, answer.as_ref())?)
+            }
+            Consulted::Wait(waiter) => Err(Stop::Ask(waiter)),
+        }
     }
 
     pub fn refuse(&self, action: &'static str, target: String, rule: &Rule, errno: Errno) -> Stop {

@@ -18,9 +18,10 @@ use crate::policy::deletion::Holding;
 use crate::policy::files::Access;
 use crate::policy::interpreters::{self, Code};
 use crate::policy::pipes::Ends;
+use crate::policy::rule::Stake;
 use crate::policy::script::Watch;
 use crate::policy::shape::Shape;
-use crate::policy::{self, Action, Verdict, programs, shell};
+use crate::policy::{self, Action, Decision, Rule, Verdict, programs, shell};
 use crate::session::tasks::Image;
 use crate::snapshot::Author;
 use crate::sys::fs;
@@ -29,6 +30,9 @@ use crate::{paths, survey, text};
 /// Longer text is parsed only if it names a program whose pipes matter. A `configure` script has megabytes.
 const ALWAYS_PARSED: usize = 4096;
 const MAX_WATCHES: usize = 256;
+const MAX_LINEAGE: usize = 5;
+
+static APPROVED_ABOVE: Rule = Rule::allow("approved", "a person has approved the command that starts it");
 
 /// A program that an exec runs: the file itself, an interpreter, or what the loader is told to load.
 pub struct Stage {
@@ -130,20 +134,26 @@ impl Stage {
     }
 }
 
-fn new_author(parent: &Author, command: &Command<'_>) -> Arc<Author> {
-    parent.has_started_commands.store(true, Ordering::Relaxed);
-    parent.has_checkpoint.store(false, Ordering::Relaxed);
-    let (action, program) = (Action::Exec(command), text::escape(&command.names[0]));
-    Arc::new(Author {
-        command: text::shorten(&action.unwrapped().unwrap_or_else(|| action.target()), 200),
-        program,
-        ..Author::default()
-    })
+fn describe(command: &Command<'_>) -> String {
+    let action = Action::Exec(command);
+    text::shorten(&action.unwrapped().unwrap_or_else(|| action.target()), 200)
 }
 
-fn enforce(call: &Call<'_>, command: &Command<'_>, verdict: &Verdict<'_>) -> Outcome<()> {
-    call.confirm()?;
-    call.enforce(&Action::Exec(command), verdict)
+fn new_author(parent: &Author, command: &Command<'_>, shown: String) -> Arc<Author> {
+    parent.has_started_commands.store(true, Ordering::Relaxed);
+    parent.has_checkpoint.store(false, Ordering::Relaxed);
+    Arc::new(Author { command: shown, program: text::escape(&command.names[0]), ..Author::default() })
+}
+
+/// Whether a person has approved this very command for a program above, as `npm publish` is for `node npm publish`.
+fn is_approved_above(parent: &Image, command: &Command<'_>, verdict: &Verdict<'_>) -> bool {
+    parent.approved.as_deref().is_some_and(|(rule, approved)| {
+        let added = command.arguments.strip_suffix(&approved[1..]).filter(|_| approved.len() > 1);
+        let is_launcher = |added: &[Vec<u8>]| {
+            added.last().is_some_and(|name| paths::base_name(name) == paths::base_name(&approved[0]))
+        };
+        *rule == verdict.rule.id && added.is_some_and(is_launcher)
+    })
 }
 
 impl Broker {
@@ -172,22 +182,50 @@ impl Broker {
             judged.rev().max_by_key(|(_, verdict)| verdict.decision()).ok_or(Errno::ENOEXEC)?;
 
         let (code, mut watches) = (stages.last().and_then(|stage| stage.code()), parent.watches.clone());
-        if let Some((code, true, arguments)) = code.as_ref().filter(|_| verdict.allows()) {
-            verdict = judge_text(&facts, *code, arguments, &mut watches).unwrap_or(verdict);
+        if let Some((code, true, arguments)) = code.as_ref().filter(|_| verdict.decision() != Decision::Block) {
+            verdict =
+                judge_text(&facts, *code, arguments, &mut watches).into_iter().fold(verdict, Verdict::or_stricter);
         }
-        if verdict.allows() {
+        // Also for a review, whose approval must lift no block.
+        if verdict.decision() != Decision::Block {
             self.judge_pipes(&facts, &stages, ends, matches!(code, Some((Code::Input, ..))))?;
         }
-        enforce(call, command, &verdict)?;
+        let (mut approved, mut may_delete) = (parent.approved.clone(), parent.may_delete);
+        if verdict.decision() == Decision::Review && is_approved_above(parent, command, &verdict) {
+            verdict = (&APPROVED_ABOVE).into();
+        } else if verdict.decision() == Decision::Review {
+            approved = Some(Arc::new((verdict.rule.id.to_string(), command.arguments.to_vec())));
+            may_delete |= matches!(verdict.rule.stake, Some(Stake::Paths | Stake::Uncommitted));
+        }
+        self.enforce_command(call, command, &verdict)?;
+        let mut lineage = parent.lineage[parent.lineage.len().saturating_sub(MAX_LINEAGE - 1)..].to_vec();
+        let shown = describe(&commands[0]);
+        lineage.push(shown.as_str().into());
         let folder = facts.folder.get().cloned();
         let names = stages.iter().flat_map(|stage| programs::known_as(&stage.names, &stage.arguments)).collect();
-        let author = if parent.in_command { parent.author.clone() } else { new_author(&parent.author, &commands[0]) };
+        let author =
+            if parent.in_command { parent.author.clone() } else { new_author(&parent.author, &commands[0], shown) };
         let is_given_command =
             matches!(code, Some((Code::Inline(_), true, _))) && !call.session.tasks.lock().is_root(call.caller.pid);
         Ok((
-            Image { file, names, ancestors, watches, author, in_command: parent.in_command || is_given_command },
+            Image {
+                file,
+                names,
+                ancestors,
+                watches,
+                author,
+                in_command: parent.in_command || is_given_command,
+                lineage,
+                approved,
+                may_delete,
+            },
             folder,
         ))
+    }
+
+    fn enforce_command(&self, call: &Call<'_>, command: &Command<'_>, verdict: &Verdict<'_>) -> Outcome<()> {
+        call.confirm()?;
+        call.enforce_with(&Action::Exec(command), verdict, || self.at_stake(verdict.rule.stake?, command))
     }
 
     fn pipe_at(&self, call: &Call<'_>, fd: i32) -> Option<u64> {
@@ -220,7 +258,7 @@ impl Broker {
         } else {
             Verdict::about(rule, detail)
         };
-        enforce(call, &stages[0].command(None, facts), &verdict)
+        self.enforce_command(call, &stages[0].command(None, facts), &verdict)
     }
 }
 
@@ -239,15 +277,16 @@ fn judge_text<'a>(
     if !shell::Surroundings::wants(facts, &script, false) {
         return None;
     }
+    let mut strictest: Option<Verdict<'a>> = None;
     for step in shell::analyse(&script, facts).steps {
         let Some(verdict) = step.hidden_verdict(&facts.call.session.policy, facts) else { continue };
         let watch = Watch::of(&step);
         if !step.conditional || watches.len() >= MAX_WATCHES {
-            return Some(Verdict::about(verdict.rule, format!("`{}`", text::command_line(&step.arguments))));
-        }
-        if !watches.iter().any(|known| **known == watch) {
+            let found = Verdict::about(verdict.rule, format!("`{}`", text::command_line(&step.arguments)));
+            strictest = Some(strictest.map_or(found.clone(), |earlier| earlier.or_stricter(found)));
+        } else if !watches.iter().any(|known| **known == watch) {
             watches.push(Arc::new(watch));
         }
     }
-    None
+    strictest
 }

@@ -83,7 +83,7 @@ impl Broker {
     /// Records a verdict on a file, and fails unless it allows.
     pub(super) fn enforce(call: &Call<'_>, path: &Path, access: Access<'_>, verdict: &Verdict<'_>) -> Outcome<()> {
         let action = Action::File { path, access, facts: &rules::Assume(false) };
-        Ok(call.session.enforce(&call.caller, call.name, &action, verdict)?)
+        call.enforce(&action, verdict)
     }
 
     /// Judges one name, which `node` has now if it is taken. Only a refusal is recorded.

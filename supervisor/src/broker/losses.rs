@@ -1,6 +1,7 @@
 //! Counts the deleted files that git could not restore, whichever program deletes them.
 
 use std::collections::VecDeque;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use super::call::Call;
@@ -37,12 +38,14 @@ pub fn is_git(call: &Call<'_>) -> bool {
 impl Broker {
     /// Whether deleting `node` is a loss. It fails if that is one too many.
     pub(super) fn judge_loss(&self, call: &Call<'_>, node: &Node) -> Outcome<bool> {
-        if !self.is_loss(call, node) {
+        let image = &call.caller.image;
+        if image.may_delete || image.author.may_delete.load(Ordering::Relaxed) || !self.is_loss(call, node) {
             return Ok(false);
         }
         let verdict = call.session.policy.deletion.decide(&self.losses.times, self.losses.start.elapsed());
         if !verdict.allows() {
             Self::enforce(call, &node.path, Access::Write, &verdict)?;
+            image.author.may_delete.store(true, Ordering::Relaxed);
         }
         Ok(true)
     }

@@ -139,7 +139,7 @@ impl Broker {
                 text::path(&kept)
             ));
         }
-        self.session.enforce(&draft.caller, "close", &action, &verdict)?;
+        self.session.enforce(&draft.caller, "close", &action, &verdict, None)?;
         draft.real.write_all_at(&new, 0)?;
         draft.real.set_len(new.len() as u64)?;
         draft.real.set_permissions(Permissions::from_mode(fs::stat(&draft.memory)?.permissions() & 0o777))

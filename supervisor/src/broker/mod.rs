@@ -5,6 +5,7 @@ mod commands;
 mod connect;
 mod copies;
 mod exec;
+mod explain;
 mod judge;
 mod links;
 mod losses;
@@ -21,6 +22,7 @@ mod rename;
 mod resolve;
 mod save;
 mod sockets;
+mod stakes;
 mod tcp;
 mod terminal;
 mod wait;
@@ -37,6 +39,7 @@ pub use outside::Outside;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 
+use crate::approval::Waiter;
 use crate::confine::filter;
 use crate::confine::table::{Handler, Treatment};
 use crate::policy::Rule;
@@ -69,6 +72,8 @@ enum Stop {
     Fail(Errno),
     /// The call is tried again once this file is saved.
     SaveFirst(Box<save::LargeFile>),
+    /// It is tried again once a person has answered.
+    Ask(Waiter),
 }
 
 impl From<Errno> for Stop {
@@ -106,6 +111,7 @@ pub struct Broker {
     losses: losses::Losses,
     sockets: sockets::Sockets,
     ipc: processes::IpcObjects,
+    last_told: Option<(nix::unistd::Pid, String)>,
     closed: bool,
 }
 
@@ -141,6 +147,7 @@ impl Broker {
             losses: losses::Losses::new(),
             sockets: sockets::Sockets::new(&session),
             ipc: processes::IpcObjects::default(),
+            last_told: None,
             closed: false,
             session,
         };
@@ -163,7 +170,10 @@ impl Broker {
             Handler::Open => self.open(call),
             Handler::Name => self.change_name(call),
             Handler::Metadata => self.change_metadata(call),
-            Handler::Exec => self.exec(call),
+            Handler::Exec => match self.exec(call) {
+                Err(Stop::Fail(Errno::EACCES)) => self.explain_exec(call),
+                outcome => outcome,
+            },
             Handler::Socket => self.socket_call(call),
             Handler::Process => processes::process_call(call),
             Handler::Ipc => self.ipc.call(call),
@@ -188,7 +198,7 @@ impl Service {
     fn receive_all(self: &Arc<Self>) {
         loop {
             match self.listener.receive() {
-                Ok(note) => self.answer(&note),
+                Ok(note) => self.answer(&note, Vec::new()),
                 Err(Errno::ENOENT) if self.listener.is_finished() => return,
                 // The caller was interrupted before we saw its call.
                 Err(Errno::ENOENT | Errno::EINTR) => {}
@@ -200,20 +210,24 @@ impl Service {
         }
     }
 
-    fn answer(self: &Arc<Self>, note: &Notification) {
-        match self.outcome(note) {
+    fn answer(self: &Arc<Self>, note: &Notification, mut passes: Vec<Waiter>) {
+        match self.outcome(note, &passes) {
+            Err(Stop::Ask(waiter)) => {
+                passes.retain(|earlier| !earlier.is_like(&waiter));
+                wait::for_answer(self, note, waiter, passes);
+            }
             Ok(Reply::Later(job)) => wait::in_background(self, note, job),
-            Err(Stop::SaveFirst(file)) => save::in_background(self, note, file),
+            Err(Stop::SaveFirst(file)) => save::in_background(self, note, file, passes),
             Err(Stop::Fail(errno)) => self.reply(note, Err(errno as i32)),
             Ok(reply) => self.reply(note, Ok(reply)),
         }
     }
 
-    fn outcome(&self, note: &Notification) -> Outcome {
+    fn outcome(&self, note: &Notification, passes: &[Waiter]) -> Outcome {
         let caller = self.session.tasks.lock().caller(note.tid).ok_or(Errno::EPERM)?;
         let found = self.session.filter.find(note.number);
         let name = found.map_or("unlisted", |(name, _)| name);
-        let call = Call { note, name, caller, session: &self.session, listener: &self.listener };
+        let call = Call { note, name, caller, session: &self.session, listener: &self.listener, passes };
         match found.map(|(_, row)| row.treatment) {
             Some(Treatment::Trap(handler)) => {
                 let mut broker = self.broker.lock();

@@ -10,6 +10,7 @@ use nix::fcntl::AT_FDCWD;
 use super::call::Call;
 use super::resolve::Node;
 use super::{Broker, Outcome, Service, Stop};
+use crate::approval::Waiter;
 use crate::policy::files::Access;
 use crate::policy::rule::Permit;
 use crate::policy::{Rule, Verdict};
@@ -162,7 +163,7 @@ fn unsaved(
 }
 
 /// Copies a large file while other calls go on, and then judges the call afresh.
-pub fn in_background(service: &Arc<Service>, note: &Notification, large: Box<LargeFile>) {
+pub fn in_background(service: &Arc<Service>, note: &Notification, large: Box<LargeFile>, passes: Vec<Waiter>) {
     let (worker, waiting) = (service.clone(), *note);
     let copy = move || {
         let saved = large.copy.make(&large.file, &large.stat).and_then(|content| {
@@ -170,7 +171,7 @@ pub fn in_background(service: &Arc<Service>, note: &Notification, large: Box<Lar
             if broker.closed { Ok(()) } else { broker.recorder.adopt(&large.path, &large.stat, &large.copy, content) }
         });
         match saved {
-            Ok(()) => worker.answer(&waiting),
+            Ok(()) => worker.answer(&waiting, passes),
             Err(error) => {
                 let errno = unsaved(&worker.session, &large.caller, large.call, &large.path, &error);
                 worker.reply(&waiting, Err(errno as i32));

@@ -8,6 +8,7 @@ use nix::errno::Errno;
 use nix::sys::signal::SigSet;
 
 use super::{Job, Reply, Service};
+use crate::approval::Waiter;
 use crate::session::tasks::Status;
 use crate::sys::notify::{ERESTARTSYS, Notification};
 use crate::sys::process;
@@ -19,6 +20,31 @@ const PATIENCE: u32 = 5;
 pub fn in_background(service: &Arc<Service>, note: &Notification, job: Job) {
     let (watcher, waiting) = (service.clone(), *note);
     if thread::Builder::new().spawn(move || watcher.reply(&waiting, watch(&watcher, &waiting, job))).is_err() {
+        service.reply(note, Err(libc::EAGAIN));
+    }
+}
+
+/// Then the call is judged afresh, since anything may have changed while the person thought.
+pub fn for_answer(service: &Arc<Service>, note: &Notification, waiter: Waiter, mut passes: Vec<Waiter>) {
+    const MEANS_STOP: u64 = 1 << (libc::SIGINT - 1) | 1 << (libc::SIGTERM - 1) | 1 << (libc::SIGHUP - 1);
+    let (watcher, waiting) = (service.clone(), *note);
+    let wait = move || {
+        let mut shared_ticks = 0;
+        while waiter.settled(TICK).is_none() {
+            let Some(errno) = reason_to_cancel(&watcher, &waiting, &mut shared_ticks) else { continue };
+            // After any other signal the call comes back, since no program expects `EINTR` from it.
+            let pending = Status::of(waiting.tid)
+                .and_then(|status| Some(status.number("SigPnd", 16)? | status.number("ShdPnd", 16)?));
+            let is_meant = pending.is_none_or(|pending| pending & MEANS_STOP != 0);
+            if errno == ERESTARTSYS || is_meant || !watcher.listener.is_live(waiting.id) {
+                watcher.session.tasks.lock().set_cancelled(waiting.tid, is_meant && errno == ERESTARTSYS);
+                return watcher.reply(&waiting, Err(errno));
+            }
+        }
+        passes.push(waiter);
+        watcher.answer(&waiting, passes);
+    };
+    if thread::Builder::new().spawn(wait).is_err() {
         service.reply(note, Err(libc::EAGAIN));
     }
 }

@@ -94,6 +94,12 @@ fn canary_row() -> Row {
     }
 }
 
+fn audit_row(places: &Places) -> Row {
+    let found = crate::audit::diagnose(places);
+    let row = row("audit", found.summary, found.remedy);
+    Row { state: if found.blocks_start { State::Failed } else { row.state }, ..row }
+}
+
 fn probes_row() -> Row {
     match Probes::load() {
         Ok(probes) => row("eBPF probes", format!("--probes would see: {}", probes.watched().join(", ")), None),
@@ -105,8 +111,7 @@ impl Doctor {
     /// The status is 1 if no session could start.
     pub fn run(&self, places: &Places) -> anyhow::Result<u8> {
         let mut rows = if sys::attempt::ask_supervisor().is_some() { Vec::new() } else { kernel_rows() };
-        rows.extend([canary_row(), probes_row()]);
-        let _ = places;
+        rows.extend([canary_row(), audit_row(places), probes_row()]);
         let (out, is_ok) = (&mut io::stdout().lock(), rows.iter().all(|row| row.state != State::Failed));
         if self.json {
             writeln!(out, "{}", json!({"v": VERSION, "ok": is_ok, "rows": rows}))?;

@@ -1,11 +1,14 @@
 //! The command line.
 
+mod approve;
+mod approver;
 mod audit;
 mod canary;
 mod changes;
 mod check;
 mod diff;
 mod doctor;
+mod monitor;
 mod profile;
 mod sessions;
 mod undo;
@@ -60,6 +63,12 @@ enum Task {
     Diff(diff::Diff),
     #[command(flatten)]
     Audit(audit::AuditTask),
+    #[command(flatten)]
+    Approval(approve::ApprovalTask),
+    /// Watch sessions and answer their questions in a browser
+    Monitor(monitor::Monitor),
+    /// Run a remote approver for a team
+    Approver(approver::Approver),
     /// Put back the files that a session changed
     Undo(undo::Undo),
     /// Remove old snapshots, compress the rest, and clear up after killed sessions
@@ -191,6 +200,9 @@ fn run(cli: &Cli) -> anyhow::Result<u8> {
         Some(Task::Audit(task)) => task.run(&places),
         Some(Task::Undo(undo)) => undo.run(&store()?),
         Some(Task::Check(check)) => check.run(&places),
+        Some(Task::Approval(task)) => task.run(&places).map(|()| 0),
+        Some(Task::Monitor(monitor)) => monitor.run(&places).map(|()| 0),
+        Some(Task::Approver(approver)) => approver.run().map(|()| 0),
         Some(Task::Canary(canary)) => canary.run(&places),
         Some(Task::Doctor(doctor)) => doctor.run(&places),
         Some(Task::Profile(task)) => task.run(&places).map(|()| 0),

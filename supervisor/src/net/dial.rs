@@ -11,6 +11,7 @@ use nix::errno::Errno;
 use tokio::net::TcpStream;
 
 use super::{Stream, upstream};
+use crate::approval::{Consulted, Waiter};
 use crate::policy::hosts::{self, Destination, Host};
 use crate::policy::{self, Action, Verdict};
 use crate::session::Session;
@@ -18,6 +19,8 @@ use crate::session::tasks::Caller;
 
 /// How long an address is tried while the name has another.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+
+const ANSWER_TICK: Duration = Duration::from_millis(25);
 
 /// A process of the session, on whose behalf the supervisor connects.
 #[derive(Clone)]
@@ -57,15 +60,27 @@ pub struct Link {
 impl Client {
     /// The action is made on demand, since an [`Action`] cannot be kept across an `await`.
     pub async fn enforce<'a>(&self, action: impl Fn() -> Action<'a>, verdict: &Verdict<'_>) -> Result<(), Failure> {
-        self.session.enforce(&self.caller, self.call, &action(), verdict).map_err(|errno| {
+        let mut passes: Vec<Waiter> = Vec::new();
+        let answer = loop {
+            let consulted = self.session.consult(&self.caller, (&action(), verdict), &passes, || None);
+            passes = match consulted {
+                Consulted::Settled(answer) => break answer,
+                Consulted::Wait(waiter) => vec![waiter],
+            };
+            while passes[0].settled(Duration::ZERO).is_none() {
+                tokio::time::sleep(ANSWER_TICK).await;
+            }
+        };
+        self.session.enforce(&self.caller, self.call, &action(), verdict, answer.as_ref()).map_err(|errno| {
             let action = action();
             if errno != Errno::EACCES {
                 let message = "the audit trail cannot be written".to_owned();
                 return Failure { errno, ..Failure::new(StatusCode::SERVICE_UNAVAILABLE, message) };
             }
             let (rule, remedy) = (verdict.rule, verdict.rule.remedy(action.flag()));
+            let denial = answer.map(|answer| format!(", and {}", answer.denial())).unwrap_or_default();
             let message = format!(
-                "{} is refused by rule {}: {}. To permit: {remedy}",
+                "{} is refused by rule {}: {}{denial}. To permit: {remedy}",
                 action.target(),
                 rule.id,
                 verdict.reason()

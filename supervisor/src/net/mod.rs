@@ -30,6 +30,7 @@ use tokio::runtime::{Handle, Runtime};
 use crate::policy::hosts::{Destination, Host};
 use crate::profile::credentials::Credential;
 use crate::session::Session;
+use crate::state::Places;
 use dial::{Client, Link};
 
 /// A server here is likely to host several sites, so even a client that knows no proxy has its site's name checked.
@@ -65,7 +66,7 @@ pub struct Network {
 pub struct Server(Runtime, TcpListener);
 
 impl Network {
-    pub fn new(credentials: Vec<Credential>) -> anyhow::Result<(Self, Server)> {
+    pub fn new(credentials: Vec<Credential>, places: &Places) -> anyhow::Result<(Self, Server)> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let listen = async {
             let socket = tokio::net::TcpSocket::new_v4()?;
@@ -76,7 +77,7 @@ impl Network {
         let network = Self {
             proxy: listener.local_addr()?,
             runtime: runtime.handle().clone(),
-            listeners: listeners::Listeners::default(),
+            listeners: listeners::Listeners::new(places),
             names: names::Names::new(),
             expected: Mutex::default(),
             upstream: upstream::Upstream::from_environment()?,

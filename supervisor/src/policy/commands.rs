@@ -114,6 +114,12 @@ pub(super) fn decide<'p>(policy: &'p Policy, command: &Command<'_>) -> Verdict<'
     programs::readings(command.names, command.arguments).iter().map(judge).max_by_key(rank).unwrap_or((&DEFAULT).into())
 }
 
+/// Its input and its script files, where they are known.
+pub fn fed(policy: &Policy, command: &Command<'_>) -> Vec<u8> {
+    let readings = programs::readings(command.names, command.arguments);
+    readings.last().map(|invocation| Subject::new(policy, command, invocation).fed().to_vec()).unwrap_or_default()
+}
+
 /// Whether this one rule matches, whatever the others say.
 pub fn fits(policy: &Policy, rule: &Rule, shape: &Shape, command: &Command<'_>) -> bool {
     let readings = programs::readings(command.names, command.arguments);

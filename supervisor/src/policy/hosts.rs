@@ -9,6 +9,7 @@ use std::str::FromStr;
 use ipnet::IpNet;
 use wildmatch::WildMatch;
 
+use super::files::SELF_PROTECTION;
 use super::programs::any_named;
 use super::rule::{Decision, Permit, Rule, Rules, Verdict};
 use crate::text;
@@ -258,6 +259,8 @@ pub struct NetworkPolicy {
     pub sockets: Vec<PathBuf>,
     /// Programs that get a socket which can do nothing when they ask for UDP.
     pub inert_udp: Vec<WildMatch>,
+    /// The remote approver, which no grant opens.
+    pub own: Vec<HostPattern>,
     pub udp: bool,
     /// Ports on which a server of the session may be reached from the network.
     pub listen: Vec<u16>,
@@ -275,6 +278,9 @@ impl HostRule {
 impl NetworkPolicy {
     pub(super) fn decide(&self, destination: &Destination, programs: &[Vec<u8>]) -> Verdict<'_> {
         let fits = |pattern: &HostPattern| pattern.matches(destination);
+        if self.own.iter().any(fits) {
+            return (&SELF_PROTECTION).into();
+        }
         let matches = |_: &Rule, rule: &HostRule| rule.hosts.iter().any(fits) && rule.is_for(programs);
         self.rules.first_match(matches, || self.by_grants(fits)).into()
     }

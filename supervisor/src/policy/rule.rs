@@ -62,6 +62,18 @@ pub enum Permit {
     Never,
 }
 
+/// What a command would lose, which is counted for the person who is asked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Stake {
+    /// The files below its operands.
+    Paths,
+    /// The changes that git has not committed.
+    Uncommitted,
+    /// The commits that only the branch's upstream has.
+    RemoteCommits,
+}
+
 #[derive(Clone, Debug)]
 pub struct Rule {
     pub id: Cow<'static, str>,
@@ -69,6 +81,7 @@ pub struct Rule {
     pub reason: Cow<'static, str>,
     /// A safer way to do the same.
     pub instead: Option<String>,
+    pub stake: Option<Stake>,
     pub permit: Permit,
     pub layer: Layer,
     pub locked: bool,
@@ -84,6 +97,7 @@ impl Rule {
             decision,
             reason: Cow::Borrowed(reason),
             instead: None,
+            stake: None,
             permit,
             layer: Layer::BuiltIn,
             locked: false,

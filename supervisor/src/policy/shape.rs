@@ -111,7 +111,7 @@ impl<'a> Subject<'a> {
     }
 
     /// Standard input and the script of `-f`, where they are known.
-    fn fed(&self) -> &[u8] {
+    pub fn fed(&self) -> &[u8] {
         self.fed.get_or_init(|| {
             let facts = self.command.facts;
             let scripts = ["-f", "--file"].into_iter().flat_map(|flag| self.arguments.values_of(flag));

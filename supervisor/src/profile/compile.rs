@@ -12,7 +12,7 @@ use super::expand::Variables;
 use super::format::Text;
 use super::groups::Hosts;
 use super::source::{MAX_SIZE, Source};
-use super::{Options, Profile, Setting, credentials, rules, surroundings};
+use super::{Options, Profile, Setting, approval, credentials, rules, surroundings};
 use crate::policy::Layer;
 use crate::policy::commands::DANGEROUS_WORD;
 use crate::policy::deletion::MASS_DELETION;
@@ -91,6 +91,12 @@ impl Reader<'_> {
             .collect()
     }
 
+    /// Whether the arguments that this profile adds are meant for `program`.
+    pub fn is_for(&self, program: Option<&Path>) -> bool {
+        let wanted = self.source.document.launch.program.as_ref();
+        wanted.is_none_or(|name| program.is_some_and(|program| paths::name(program) == name.as_bytes()))
+    }
+
     /// Also true if no file is named.
     pub fn finds(&self, names: &[Text], text: &str) -> anyhow::Result<bool> {
         let has_text =
@@ -159,6 +165,7 @@ pub fn compile(sources: &[Source], options: &Options, setting: &Setting<'_>) -> 
     );
     profile.policy.secrets = credentials::scanner(&profile);
     surroundings::protect(&mut profile.policy.files, sources, setting)?;
+    approval::compile(&mut profile, &readers)?;
     readers
         .iter()
         .filter(|reader| reader.is_checked())
@@ -254,11 +261,13 @@ fn add_launch_settings(profile: &mut Profile, reader: &Reader<'_>, program: Opti
     }
     profile.rebuildable.extend(document.undo.rebuildable.clone());
     let launch = &document.launch;
-    if launch.program.as_ref().is_none_or(|name| program.is_some_and(|program| paths::name(program) == name.as_bytes()))
-        && reader.finds(&launch.if_files, &launch.if_text)?
-    {
-        profile.arguments.extend(launch.arguments.iter().cloned());
-        profile.notices.extend(launch.notice.clone());
+    match (reader.is_for(program), reader.finds(&launch.if_files, &launch.if_text)?) {
+        (false, _) => {}
+        (true, false) => profile.arguments.extend(launch.otherwise.iter().cloned()),
+        (true, true) => {
+            profile.arguments.extend(launch.arguments.iter().cloned());
+            profile.notices.extend(launch.notice.clone());
+        }
     }
     Ok(())
 }

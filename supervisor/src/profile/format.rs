@@ -10,6 +10,7 @@ use toml::Spanned;
 use crate::policy::Decision;
 use crate::policy::files::Fact;
 use crate::policy::mixed::Format;
+use crate::policy::rule::Stake;
 use crate::policy::shape::Target;
 use crate::policy::sql::Statement;
 
@@ -69,6 +70,7 @@ pub struct Document {
     pub environment: Environment,
     pub launch: Launch,
     pub undo: Undo,
+    pub approval: crate::approval::Settings,
     pub audit: crate::audit::Settings,
     /// By program: the flags that take a value, so that the value is not read as a flag or a path.
     pub value_flags: BTreeMap<String, Vec<String>>,
@@ -193,6 +195,8 @@ pub struct Launch {
     pub if_text: String,
     /// Put before the command's own arguments.
     pub arguments: Vec<String>,
+    /// In place of `arguments`, if none of `if_files` has the text.
+    pub otherwise: Vec<String>,
     /// Printed at the start.
     pub notice: Option<String>,
 }
@@ -343,6 +347,8 @@ pub struct CommandRule {
     pub instead: Option<String>,
     /// In the machine's configuration: no later layer can override or disable the rule.
     pub locked: bool,
+    /// What to count for the person who is asked.
+    pub at_stake: Option<Stake>,
     /// The program's name, or one of several. `*` is a wildcard.
     pub program: Words,
     /// The first operands, such as `"stash drop"`, or one of several.

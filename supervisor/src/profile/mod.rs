@@ -1,5 +1,6 @@
 //! From profile files, flags and the state of this machine to one policy.
 
+mod approval;
 mod compile;
 pub mod credentials;
 mod examples;
@@ -81,6 +82,7 @@ pub struct Profile {
     pub credentials: Vec<credentials::Credential>,
     pub create: Vec<PathBuf>,
     pub limits: Limits,
+    pub approval: crate::approval::Config,
     /// The `[audit]` table of each file.
     pub audit: Vec<(Layer, crate::audit::Settings)>,
     pub notable: PathSet,
@@ -190,7 +192,9 @@ impl Profile {
         // Also a second variable with the same key in it.
         let has_key =
             |value: &OsString| keys().any(|key| key.is_distinct() && value.as_bytes().contains_str(&key.value));
-        let inherited = std::env::vars_os().filter(|(name, value)| passed(name) && !has_key(value));
+        let inherited = std::env::vars_os().filter(|(name, value)| {
+            passed(name) && !has_key(value) && name != crate::approval::remote::SECRET_VARIABLE
+        });
         let placeholders = keys().map(|key| (key.variable.clone().into(), key.placeholder.clone().into()));
         inherited.chain(self.set.clone()).chain(placeholders).collect()
     }

@@ -156,7 +156,7 @@ impl Reader<'_> {
             return Err(self.source.error(written, "a command rule needs an `id` and a `verdict`; add them"));
         };
         let head = self.head(id, verdict, &written.reason, written.locked)?;
-        Ok((Rule { instead: written.instead.clone(), ..head }, self.shape(written, id)?))
+        Ok((Rule { instead: written.instead.clone(), stake: written.at_stake, ..head }, self.shape(written, id)?))
     }
 
     fn scope(

@@ -8,6 +8,7 @@ mod signals;
 mod summary;
 pub mod tasks;
 mod tracer;
+mod untold;
 mod witness;
 
 use std::sync::Arc;
@@ -18,6 +19,8 @@ pub use run::{Flags, Request, run, run_canary};
 pub use summary::say;
 use tasks::{Caller, Tasks};
 
+use crate::approval::subject::Subject;
+use crate::approval::{Answer, Approvals, Choice, Consulted, Waiter};
 use crate::audit::{Entry, Refusal, Trail};
 use crate::confine::filter::Filter;
 use crate::confine::kernel::Kernel;
@@ -32,12 +35,15 @@ const MAX_TARGET: usize = 8192;
 
 /// What the broker, the tracer and the proxy share.
 pub struct Session {
+    pub id: String,
     pub kernel: Kernel,
     pub filter: Arc<Filter>,
     pub policy: Policy,
     pub trail: Trail,
     pub tasks: Mutex<Tasks>,
     pub network: Network,
+    pub approvals: Approvals,
+    pub untold: untold::Untold,
     pub witness: Option<witness::Witness>,
     /// Held while a call is answered. A stop of the supervisor in mid-answer would lose the result.
     pub answering: Mutex<()>,
@@ -47,6 +53,26 @@ pub struct Session {
 }
 
 impl Session {
+    /// For a `review`: the answer to it, or what to wait for. `loss` is asked only for a new question.
+    pub fn consult(
+        self: &Arc<Self>,
+        caller: &Caller,
+        (action, verdict): (&Action<'_>, &Verdict<'_>),
+        passes: &[Waiter],
+        loss: impl FnOnce() -> Option<String>,
+    ) -> Consulted {
+        if verdict.decision() != Decision::Review || self.rehearsal.lock().is_some() {
+            return Consulted::Settled(None);
+        }
+        let subject = Subject::new(&self.policy, caller, action, verdict);
+        // A probe in the background must not hold up a person.
+        if subject.is_too_long() || verdict.rule.quiet {
+            return Consulted::Settled(None);
+        }
+        let asker = (subject.key(), caller.pid, matches!(action, Action::Exec(_)));
+        Approvals::consult(self, asker, passes, || subject.question(loss()))
+    }
+
     /// The one place where a verdict becomes an effect. What cannot be recorded does not happen.
     pub fn enforce(
         &self,
@@ -54,13 +80,24 @@ impl Session {
         call: &'static str,
         action: &Action<'_>,
         verdict: &Verdict<'_>,
+        answer: Option<&Answer>,
     ) -> nix::Result<()> {
         let mut entry = entry(caller, call, action.name(), action.target(), verdict, || action.flag());
         entry.command = action.unwrapped().map(|command| text::shorten(&command, MAX_TARGET));
+        if let (Decision::Review, Some(refusal)) = (verdict.decision(), &mut entry.refusal) {
+            entry.details = answer.map(|answer| serde_json::json!({"answer": answer}));
+            let denial = answer.map_or("nobody could be asked to approve it".to_owned(), Answer::denial);
+            refusal.reason = format!("{}, and {denial}", refusal.reason);
+            if answer.is_some_and(|answer| answer.choice == Choice::Never) {
+                refusal.permit = "revoke the answer that `supervise answers` lists".to_owned();
+            }
+            if answer.is_some_and(|answer| answer.choice.allows()) {
+                (entry.verdict, entry.refusal) = (Decision::Allow, None);
+            }
+        }
         tracing::debug!(entry.pid, %entry.call, entry.target, %entry.verdict, %entry.rule);
-        match self.record(entry) {
-            Ok(()) if verdict.allows() => Ok(()),
-            Err(_) if verdict.allows() => Err(Errno::EIO),
+        match (entry.verdict, self.record(entry)) {
+            (Decision::Allow, recorded) => recorded.map_err(|_| Errno::EIO),
             _ => Err(Errno::EACCES),
         }
     }
@@ -70,6 +107,7 @@ impl Session {
             events.push(entry);
             return Ok(());
         }
+        self.untold.note(&entry);
         self.trail.record(entry)
     }
 
@@ -100,10 +138,7 @@ pub fn entry(
 ) -> Entry {
     let rule = verdict.rule;
     let refusal = (!verdict.allows()).then(|| {
-        let mut reason = text::shorten(&verdict.reason(), MAX_TARGET);
-        if rule.decision == Decision::Review {
-            reason.push_str(", and nobody could be asked to approve it");
-        }
+        let reason = text::shorten(&verdict.reason(), MAX_TARGET);
         let instead = rule.instead.as_ref().map(|instead| text::escape(instead.as_bytes()));
         Refusal { reason, permit: rule.remedy(flag()), instead, quiet: rule.quiet }
     });

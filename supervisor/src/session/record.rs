@@ -37,7 +37,7 @@ fn prepare(request: &Request<'_>, profile: &Profile, folder: &SessionFolder) -> 
     }
     let config = Config::new(&profile.audit, request.audit)?;
     ensure!(
-        !config.log_reads || request.reads == Reads::Brokered,
+        !config.log_reads || request.flags.reads == Reads::Brokered,
         "each read is to be logged, but with `--reads kernel` the supervisor sees none"
     );
     // The collector would take the session for its supervisor.

@@ -1,6 +1,7 @@
 //! Starts a session, follows it, and clears up after it.
 
 use std::ffi::OsString;
+use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -37,9 +38,18 @@ pub struct Flags {
     /// Check the broker with eBPF probes; needs root, and drops its privilege once they are loaded
     #[arg(long)]
     pub probes: bool,
+    /// Ask nobody on this machine; implied where there is no terminal
+    #[arg(long)]
+    pub headless: bool,
     /// Print no summary
     #[arg(long)]
     pub quiet: bool,
+}
+
+impl Flags {
+    pub fn is_headless(&self) -> bool {
+        self.headless || !(io::stdin().is_terminal() || io::stdout().is_terminal() || io::stderr().is_terminal())
+    }
 }
 
 pub struct Request<'a> {
@@ -73,6 +83,7 @@ pub fn run(request: &Request<'_>, words: &[OsString]) -> anyhow::Result<u8> {
     if !canary.ok || session.witness.as_ref().is_some_and(|witness| !witness.finish(&session)) {
         status = FAILED;
     }
+    session.approvals.close().iter().for_each(|warning| say(warning));
     let changes = broker.close().context("the broker does not answer");
     let changes = changes.and_then(|mut recorder| snapshot::finish(&mut recorder, &store, &folder, true));
     record::end(&session, status);

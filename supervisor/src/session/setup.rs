@@ -1,7 +1,7 @@
 //! Everything that a session needs before its first process starts.
 
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use super::command::Command;
 use super::witness::Witness;
 use super::{Request, Session, record, say, signals};
+use crate::approval::Approvals;
 use crate::broker::{Broker, Outside};
 use crate::canary::{Stage, integrity};
 use crate::confine::Reads;
@@ -106,7 +107,8 @@ pub fn set_up(request: &Request<'_>, mut command: Option<Command>) -> anyhow::Re
 
     command.iter_mut().for_each(|command| command.put_first(profile.arguments.clone()));
     let shown = command.as_ref().map_or("(the canary alone)".to_owned(), Command::shown);
-    let (network, server) = Network::new(profile.credentials.clone())?;
+    let (network, server) = Network::new(profile.credentials.clone(), places)?;
+    let approvals = Approvals::new(places, profile.approval.clone(), request.flags.is_headless())?;
     let exec = command.map(|command| command.prepare(&profile, &temp.0, &network)).transpose()?;
     // A name that JSON cannot hold only means that nobody removes the folder after a kill.
     let folder = SessionFolder::create(
@@ -125,12 +127,15 @@ pub fn set_up(request: &Request<'_>, mut command: Option<Command>) -> anyhow::Re
     let (stage, rehearsal) = Stage::set(&mut profile.policy, places, &folder, &temp.0, reads == Reads::Brokered)?;
     let mut layers = landlock::build(kernel, &profile.policy, reads, &folder.path)?;
     let session = Arc::new(Session {
+        id: folder.record.id.clone(),
         kernel,
         filter,
         policy: profile.policy,
         trail,
         tasks: Mutex::default(),
         network,
+        approvals,
+        untold: Default::default(),
         witness,
         answering: Mutex::default(),
         rehearsal: Mutex::new(Some(Vec::new())),

@@ -27,6 +27,12 @@ pub struct Image {
     pub author: Arc<Author>,
     /// It is a shell that the agent gave a command to, or lies below one. What it starts is part of that command.
     pub in_command: bool,
+    /// The last commands that led to it, and its own.
+    pub lineage: Vec<Arc<str>>,
+    /// The rule and the arguments that a person approved, for it or for a program above it.
+    pub approved: Option<Arc<(String, Vec<Vec<u8>>)>>,
+    /// The person was shown the files that it deletes.
+    pub may_delete: bool,
 }
 
 #[derive(Clone, Debug)]

@@ -125,6 +125,7 @@ impl Witness {
         let caller = session.tasks.lock().caller(id(pid));
         if std::ptr::eq(rule, &UNSANCTIONED) {
             self.has_objected.store(true, Ordering::SeqCst);
+            session.trail.interrupt();
             session.tasks.lock().signal_all(libc::SIGKILL);
         }
         self.record(

@@ -54,6 +54,8 @@ pub struct Author {
     pub program: String,
     pub has_checkpoint: AtomicBool,
     pub has_started_commands: AtomicBool,
+    /// A person has let it delete past the limit.
+    pub may_delete: AtomicBool,
 }
 
 /// The `.git` folder that `path` is, or lies in.

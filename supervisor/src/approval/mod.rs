@@ -1,0 +1,253 @@
+//! Puts a `review` to a person. The channels race, and only the one call waits.
+
+pub mod board;
+mod desktop;
+mod open;
+pub mod prompt;
+mod question;
+pub mod remembered;
+pub mod remote;
+mod settings;
+pub mod subject;
+mod tmux;
+
+use std::sync::{Arc, Weak, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use nix::unistd::Pid;
+pub use open::{Open, Waiter};
+use parking_lot::Mutex;
+pub use question::{Answer, Choice, Question};
+use rustc_hash::FxHashMap;
+use serde_json::json;
+pub use settings::{Config, Remote, Settings};
+use subject::Key;
+
+use crate::audit::Entry;
+use crate::policy::Decision;
+use crate::session::{Session, say};
+use crate::state::Places;
+use crate::text;
+
+/// More questions than this at once are denied, so that a session cannot bury the person.
+const MAX_OPEN: usize = 16;
+const MAX_SETTLED: usize = 4096;
+/// For this long an answer also settles the same request again, as when a shell tries each folder on `PATH`.
+const BURST: Duration = Duration::from_secs(3);
+const TICK: Duration = Duration::from_millis(25);
+
+/// One way to reach a person. It runs on a thread of its own, outside Landlock.
+pub trait Channel: Send + Sync {
+    fn name(&self) -> &'static str;
+    /// Returns `None` once the question is settled elsewhere, after it has withdrawn it, or if it has no answer to give.
+    fn ask(&self, question: &Question, open: &Open) -> anyhow::Result<Option<Answer>>;
+}
+
+#[derive(Default)]
+struct State {
+    open: FxHashMap<Key, Arc<Open>>,
+    /// For the rest of the session.
+    settled: FxHashMap<Key, Answer>,
+    /// With when it was given, and for which process.
+    recent: FxHashMap<Key, (Answer, Instant, Pid)>,
+}
+
+pub enum Consulted {
+    /// `None` if nobody can be asked.
+    Settled(Option<Answer>),
+    Wait(Waiter),
+}
+
+type Errand = Box<dyn FnOnce() + Send>;
+
+pub struct Approvals {
+    places: Places,
+    config: Config,
+    /// Whether the channels of this machine are in use.
+    is_local: bool,
+    channels: Vec<Arc<dyn Channel>>,
+    state: Mutex<State>,
+    /// To a thread outside Landlock, which the threads that it starts are too.
+    errands: mpsc::Sender<Errand>,
+    running: Mutex<Vec<thread::JoinHandle<()>>>,
+    warnings: Mutex<Vec<String>>,
+}
+
+impl Approvals {
+    /// Call it on a thread that is not confined.
+    pub fn new(places: &Places, config: Config, is_headless: bool) -> anyhow::Result<Self> {
+        let is_local = !is_headless && !config.remote_only;
+        let mut channels: Vec<Arc<dyn Channel>> = Vec::new();
+        channels.extend(config.remote.as_ref().map(remote::channel).transpose()?);
+        channels.extend((is_local && config.desktop).then(desktop::channel).flatten());
+        channels.extend((is_local && config.tmux).then(|| tmux::channel(places)).flatten());
+        let (errands, received) = mpsc::channel::<Errand>();
+        thread::Builder::new().spawn(move || received.into_iter().for_each(|errand| errand()))?;
+        let (state, running, warnings) = Default::default();
+        Ok(Self { places: places.clone(), config, is_local, channels, state, errands, running, warnings })
+    }
+
+    /// The user could have written such a file, so it allows nothing where only a remote approver may.
+    fn recall(&self, key: Key) -> Option<Answer> {
+        let ((done, result), places) = (mpsc::sync_channel(1), self.places.clone());
+        self.errands.send(Box::new(move || drop(done.send(remembered::recall(&places, &key.to_string()))))).ok()?;
+        result.recv().ok()?.filter(|answer| !self.config.remote_only || !answer.choice.allows())
+    }
+
+    /// `passes` are the questions that this very call has waited for. A command's "once" holds for those alone.
+    pub fn consult(
+        session: &Arc<Session>,
+        (key, pid, is_command): (Key, Pid, bool),
+        passes: &[Waiter],
+        question: impl FnOnce() -> Question,
+    ) -> Consulted {
+        let this = &session.approvals;
+        let passed = passes.iter().find(|waiter| waiter.key == key).and_then(|waiter| waiter.take());
+        if let Some(answer) = passed.or_else(|| this.recall(key)) {
+            return Consulted::Settled(Some(answer));
+        }
+        let mut state = this.state.lock();
+        state.recent.retain(|_, (_, given, _)| given.elapsed() < BURST);
+        let holds = |(answer, _, by): &&(Answer, Instant, Pid)| !answer.choice.allows() || *by == pid && !is_command;
+        if let Some(answer) =
+            state.settled.get(&key).or(state.recent.get(&key).filter(holds).map(|(answer, ..)| answer))
+        {
+            return Consulted::Settled(Some(answer.clone()));
+        }
+        if let Some(open) = state.open.get(&key) {
+            return Consulted::Wait(Waiter::new(open));
+        }
+        if !this.is_local && this.channels.is_empty() {
+            return Consulted::Settled(None);
+        }
+        if state.open.len() >= MAX_OPEN {
+            return Consulted::Settled(Some(Answer::by_nobody("error")));
+        }
+        let open = Arc::new(Open::new(key, pid, question().stamped(session, &this.config)));
+        let (waiter, asking) = (Waiter::new(&open), Arc::downgrade(session));
+        state.open.insert(key, open.clone());
+        let _ = this.errands.send(Box::new(move || start(&asking, &open)));
+        Consulted::Wait(waiter)
+    }
+
+    /// Withdraws what is still open, and returns the warnings that could not be printed.
+    pub fn close(&self) -> Vec<String> {
+        self.state.lock().open.values().for_each(|open| open.propose(Answer::by_nobody("withdrawn")));
+        let start = Instant::now();
+        while self.running.lock().iter().any(|thread| !thread.is_finished()) && start.elapsed() < BURST {
+            thread::sleep(TICK);
+        }
+        std::mem::take(&mut self.warnings.lock())
+    }
+
+    fn spawn(&self, work: impl FnOnce() + Send + 'static) -> bool {
+        let mut running = self.running.lock();
+        running.retain(|thread| !thread.is_finished());
+        thread::Builder::new().spawn(work).map(|thread| running.push(thread)).is_ok()
+    }
+
+    /// The agent's terminal gets no text from us while the session runs.
+    fn warn(&self, warning: String) {
+        let mut warnings = self.warnings.lock();
+        if !std::io::IsTerminal::is_terminal(&std::io::stderr()) {
+            say(&warning);
+        } else if !warnings.contains(&warning) && warnings.len() < MAX_OPEN {
+            warnings.push(warning);
+        }
+    }
+
+    fn remember(&self, open: &Open, answer: &Answer) {
+        let is_lasting = matches!(answer.choice, Choice::Always | Choice::Never);
+        let is_kept = is_lasting
+            && !(self.config.remote_only && answer.choice.allows())
+            && remembered::keep(&self.places, &open.key.to_string(), &open.question, answer)
+                .inspect_err(|error| {
+                    self.warn(format!("an answer holds for this session alone, since it cannot be stored: {error}"))
+                })
+                .is_ok();
+        let mut state = self.state.lock();
+        if (answer.choice == Choice::Session || is_lasting && !is_kept) && state.settled.len() < MAX_SETTLED {
+            state.settled.insert(open.key, answer.clone());
+        } else if !is_kept && answer.channel != "withdrawn" {
+            state.recent.insert(open.key, (answer.clone(), Instant::now(), open.pid));
+        }
+        state.open.remove(&open.key);
+    }
+}
+
+fn start(session: &Weak<Session>, open: &Arc<Open>) {
+    let Some(session) = session.upgrade() else { return };
+    let (asking, asked) = (session.clone(), open.clone());
+    if !session.approvals.spawn(move || conclude(&asking, &asked, race(&asking, &asked))) {
+        conclude(&session, open, Answer::by_nobody("error"));
+    }
+}
+
+fn event(question: &Question, action: &'static str, verdict: Decision, details: serde_json::Value) -> Entry {
+    let (target, rule) = (question.target.clone(), question.rule.clone().into());
+    Entry {
+        pid: question.pid,
+        action: action.into(),
+        target,
+        verdict,
+        rule,
+        details: Some(details),
+        ..Entry::default()
+    }
+}
+
+/// Returns the first answer.
+fn race(session: &Arc<Session>, open: &Arc<Open>) -> Answer {
+    let (this, question) = (&session.approvals, &open.question);
+    let details = json!({"id": question.id, "of": question.action, "loss": question.loss});
+    if session.record(event(question, "review", Decision::Review, details)).is_err() {
+        return Answer::by_nobody("error");
+    }
+    let posted = board::Posted::new(&this.places, question)
+        .inspect_err(|error| this.warn(format!("cannot post a question: {error}")));
+    let answerable = posted.as_ref().ok().filter(|_| this.is_local);
+    // Each channel holds one while it could still answer.
+    let trying = Arc::new(());
+    for channel in &this.channels {
+        let (channel, session, open, trying) = (channel.clone(), session.clone(), open.clone(), trying.clone());
+        this.spawn(move || {
+            match channel.ask(&open.question, &open) {
+                Ok(answer) => answer.into_iter().for_each(|answer| open.propose(answer)),
+                Err(error) => {
+                    let warning =
+                        text::escape(format!("cannot ask by the {} channel: {error:#}", channel.name()).as_bytes());
+                    let _ =
+                        session.record(Entry { action: "warning".into(), target: warning.clone(), ..Entry::default() });
+                    session.approvals.warn(warning);
+                }
+            }
+            drop(trying);
+        });
+    }
+    if this.is_local {
+        prompt::ring_bell();
+    }
+    let answer = loop {
+        let is_hopeless = answerable.is_none() && Arc::strong_count(&trying) == 1;
+        match open.proposed(TICK).or_else(|| answerable?.answer()) {
+            Some(answer) => break answer,
+            None if is_hopeless => break Answer::by_nobody("error"),
+            None if open.age() >= this.config.timeout => break Answer::by_nobody("timeout"),
+            None if open.is_abandoned() => break Answer::by_nobody("withdrawn"),
+            None => {}
+        }
+    };
+    answerable.map_or(answer.clone(), |posted| posted.close(answer))
+}
+
+fn conclude(session: &Session, open: &Open, answer: Answer) {
+    let shown = |text: &str| text::shorten(&text::escape(text.as_bytes()), 200);
+    let answer = Answer { by: shown(&answer.by), channel: shown(&answer.channel), ..answer };
+    let verdict = if answer.choice.allows() { Decision::Allow } else { Decision::Block };
+    let details = json!({"id": open.question.id, "choice": answer.choice, "by": answer.by, "channel": answer.channel});
+    let recorded = session.record(event(&open.question, "approval", verdict, details));
+    let answer = recorded.map_or(Answer::by_nobody("error"), |()| answer);
+    session.approvals.remember(open, &answer);
+    open.settle(answer);
+}

@@ -1,0 +1,132 @@
+//! What a person is asked, and what they can answer.
+
+use std::fmt;
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+pub const VERSION: u32 = 1;
+
+/// Every text is already escaped and redacted.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Question {
+    pub v: u32,
+    pub id: String,
+    pub session: String,
+    pub workspace: String,
+    /// RFC 3339, in UTC.
+    pub asked: String,
+    pub expires: String,
+    /// `exec`, `read`, `write`, `connect` or `send`.
+    pub action: String,
+    /// The command line, path or host.
+    pub target: String,
+    /// For a command: where it runs, and what it is fed.
+    pub folder: Option<String>,
+    pub input: Option<String>,
+    pub pid: i32,
+    /// The commands that led to it, the outermost first.
+    pub parents: Vec<String>,
+    pub rule: String,
+    pub reason: String,
+    pub instead: Option<String>,
+    /// What would be lost.
+    pub loss: String,
+    /// What an answer that is remembered holds for.
+    pub covers: String,
+    /// No channel on this machine can answer it.
+    pub remote_only: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Choice {
+    Deny,
+    Once,
+    Session,
+    Always,
+    Never,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Answer {
+    pub choice: Choice,
+    /// Who answered, as the channel knows them.
+    pub by: String,
+    /// `terminal`, `tmux`, `desktop`, `browser` or `remote`; `timeout` or `error` if nobody did.
+    pub channel: String,
+}
+
+impl Choice {
+    /// The first is the one to preselect.
+    pub const ALL: [Self; 5] = [Self::Deny, Self::Once, Self::Session, Self::Always, Self::Never];
+
+    pub fn allows(self) -> bool {
+        matches!(self, Self::Once | Self::Session | Self::Always)
+    }
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Deny => "Deny",
+            Self::Once => "Allow once",
+            Self::Session => "Allow for this session",
+            Self::Always => "Always allow",
+            Self::Never => "Always deny",
+        }
+    }
+}
+
+impl Answer {
+    /// By the user that this process runs as.
+    pub fn local(choice: Choice, channel: &str) -> Self {
+        let uid = nix::unistd::getuid();
+        let name = nix::unistd::User::from_uid(uid).ok().flatten().map(|user| user.name);
+        Self { choice, by: name.unwrap_or_else(|| format!("uid {uid}")), channel: channel.to_owned() }
+    }
+
+    pub(super) fn by_nobody(channel: &str) -> Self {
+        Self { choice: Choice::Deny, by: String::new(), channel: channel.to_owned() }
+    }
+
+    /// How a refusal's reason goes on.
+    pub fn denial(&self) -> String {
+        match (self.channel.as_str(), self.choice) {
+            ("timeout", _) => "nobody answered in time".to_owned(),
+            ("error", _) => "the question could not be put to anyone".to_owned(),
+            (channel, Choice::Never) => format!("{} has denied it for good ({channel})", self.by),
+            (channel, _) => format!("{} denied it ({channel})", self.by),
+        }
+    }
+}
+
+impl Question {
+    pub fn time_left(&self) -> Duration {
+        let expires = humantime::parse_rfc3339(&self.expires).unwrap_or(SystemTime::UNIX_EPOCH);
+        expires.duration_since(SystemTime::now()).unwrap_or_default()
+    }
+
+    /// Each label and its text, in the order in which every channel shows them.
+    pub fn fields(&self) -> Vec<(&'static str, String)> {
+        let kind = match self.action.as_str() {
+            "exec" => "run",
+            "connect" => "connect to",
+            "send" => "send to",
+            "read" => "read",
+            _ => "change",
+        };
+        let mut fields = vec![(kind, self.target.clone())];
+        fields.extend(self.input.clone().map(|input| ("input", input)));
+        fields.push(("in", self.folder.clone().unwrap_or_else(|| self.workspace.clone())));
+        fields.extend(self.parents.iter().rev().map(|parent| ("from", parent.clone())));
+        fields.extend([("rule", format!("{}: {}", self.rule, self.reason)), ("at stake", self.loss.clone())]);
+        fields.extend(self.instead.clone().map(|instead| ("instead", instead)));
+        fields.push(("remembers", self.covers.clone()));
+        fields
+    }
+}
+
+impl fmt::Display for Question {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.fields().iter().try_for_each(|(label, text)| writeln!(formatter, "  {label:10} {text}"))
+    }
+}

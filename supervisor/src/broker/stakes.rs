@@ -1,0 +1,73 @@
+//! What a command would lose, for the person who is asked about it.
+
+use std::path::{Path, PathBuf};
+
+use nix::fcntl::AT_FDCWD;
+
+use super::Broker;
+use super::resolve::Node;
+use crate::policy::commands::Command;
+use crate::policy::rule::Stake;
+use crate::sys::fs;
+use crate::{files, text};
+
+/// The other calls wait while this counts.
+const MAX_FILES: usize = 5000;
+const NAMED: usize = 3;
+
+fn some_of(names: &[String]) -> String {
+    let more = if names.len() > NAMED { ", ..." } else { "" };
+    let shown: Vec<String> = names.iter().take(NAMED).map(|name| text::shorten(name, 80)).collect();
+    format!("{}{more}", shown.join(", "))
+}
+
+impl Broker {
+    pub(super) fn at_stake(&self, stake: Stake, command: &Command<'_>) -> Option<String> {
+        // With these, git would work somewhere that we have not looked at.
+        let is_elsewhere = command.arguments.iter().any(|word| word == b"-C" || word.starts_with(b"--git-dir"));
+        let git = || self.repository.as_ref().filter(|git| !is_elsewhere && git.holds(&command.facts.resolve(b".")));
+        match stake {
+            Stake::Paths => Some(self.files_below(command)),
+            Stake::Uncommitted => git()?.uncommitted().map(|names| match names.len() {
+                0 => "no file here is uncommitted; a stash or a branch may be lost".to_owned(),
+                count => format!("uncommitted work in up to {}: {}", text::count(count, "file"), some_of(&names)),
+            }),
+            Stake::RemoteCommits => git()?.only_upstream().map(|(branch, titles)| match titles.len() {
+                0 => format!("what others have pushed since the last fetch; {branch} had no commit that HEAD lacks"),
+                count => {
+                    format!("{} that {branch} has and HEAD lacks: {}", text::count(count, "commit"), some_of(&titles))
+                }
+            }),
+        }
+    }
+
+    fn files_below(&self, command: &Command<'_>) -> String {
+        let mut found: Vec<PathBuf> = Vec::new();
+        for word in command.arguments[1..].iter().filter(|word| !word.starts_with(b"-")) {
+            let path = command.facts.resolve(word);
+            if fs::stat_at(AT_FDCWD, &path).is_ok_and(|stat| stat.is_file()) {
+                found.push(path.clone());
+            }
+            files::search(&path, |entry| {
+                found.extend((!entry.is_dir && found.len() < MAX_FILES).then(|| entry.path.clone()));
+                found.len() < MAX_FILES
+            });
+        }
+        let is_in_git = |path: &Path| {
+            Node::at(path).is_ok_and(|node| {
+                node.stat.is_file()
+                    && (self.repository.as_ref().is_some_and(|git| git.has_staged(path, &node.stat))
+                        || self.can_restore(&node))
+            })
+        };
+        let workspace = &self.session.policy.files.workspace;
+        let only_here: Vec<String> =
+            found.iter().filter(|path| !is_in_git(path)).map(|path| text::relative(path, workspace)).collect();
+        let all =
+            format!("{}{}", if found.len() >= MAX_FILES { "at least " } else { "" }, text::count(found.len(), "file"));
+        match only_here.len() {
+            0 => format!("{all}, each of which git could restore"),
+            count => format!("{all}; git could not restore {count}: {}", some_of(&only_here)),
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! One page on loopback that shows the sessions and their questions.
