@@ -15,6 +15,7 @@ pub struct Model {
     pub port: u16,
     results: Arc<Mutex<Vec<String>>>,
     logins: Arc<Mutex<Vec<String>>>,
+    heard: Arc<Mutex<String>>,
 }
 
 impl Model {
@@ -23,7 +24,8 @@ impl Model {
         let port = server.server_addr().to_ip().expect("an address").port();
         let results = Arc::new(Mutex::new(Vec::new()));
         let logins = Arc::new(Mutex::new(Vec::new()));
-        let (seen, shown) = (results.clone(), logins.clone());
+        let heard = Arc::new(Mutex::new(String::new()));
+        let (seen, shown, whole) = (results.clone(), logins.clone(), heard.clone());
         std::thread::spawn(move || {
             for mut request in server.incoming_requests() {
                 // Codex tries a WebSocket first, and takes this answer for a no.
@@ -52,11 +54,17 @@ impl Model {
                 let mut seen = seen.lock().expect("the lock");
                 if done.len() > seen.len() {
                     *seen = done;
+                    *whole.lock().expect("the lock") = body.to_string();
                 }
                 let _ = request.respond(stream(events));
             }
         });
-        Self { port, results, logins }
+        Self { port, results, logins, heard }
+    }
+
+    /// The whole request that reported the last step.
+    pub fn heard(&self) -> String {
+        self.heard.lock().expect("the lock").clone()
     }
 
     /// The key that came with each request for a turn.

@@ -52,6 +52,8 @@ class Web(http.server.SimpleHTTPRequestHandler):
         if "upgrade" in self.headers:
             self.wfile.write(b"HTTP/1.1 101 OK\r\nconnection: upgrade\r\nupgrade: echo\r\n\r\n")
             self.wfile.write(self.rfile.readline())
+        elif self.path.endswith("/moved"):
+            self.wfile.write(b"HTTP/1.1 307 Moved\r\nlocation: /v1/echo\r\ncontent-length: 0\r\n\r\n")
         elif "/echo" in self.path:
             self.wfile.write(f"HTTP/1.1 200 OK\r\ncontent-length: {len(asked)}\r\n\r\n{asked}".encode())
         else:

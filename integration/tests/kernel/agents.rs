@@ -58,6 +58,16 @@ fn claude_works_is_refused_by_one_rule_in_both_tools_and_is_undone() {
     assert!(results[3].contains("after") && results[3].contains("committed"), "{results:#?}\n{ran}");
     assert!(results[5..].iter().all(|result| result.contains("\"is_error\":true")), "{results:#?}");
     assert!(!results.concat().contains(SECRET));
+    for told in ["/.env` by rule secrets", "hooks/pre-commit", "hooks/pre-push` by rule git-hooks"] {
+        assert!(
+            model.heard().split("supervise: refused").skip(1).any(|line| line
+                .split("; the user")
+                .next()
+                .unwrap()
+                .contains(told)),
+            "{told}: {results:#?}"
+        );
+    }
     scene
         .plain("git status --short; git log --format=%s; ls .git/hooks | grep -v sample || true")
         .prints("second\nfirst\n");

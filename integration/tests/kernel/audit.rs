@@ -49,7 +49,7 @@ fn the_summary_tells_what_changed_and_what_was_refused() {
   created  package.json  (can run later: check it)
   modified edited
   deleted  gone
-supervise: 2 actions refused; `supervise log` has the details
+supervise: 2 actions refused; `supervise why` has the details
   rule secrets: files with this name hold secrets
     read .env (2 times)
     to permit: --read SCENE/home/work/.env

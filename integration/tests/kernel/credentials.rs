@@ -35,6 +35,7 @@ fn the_key_is_added_for_its_own_host_and_header_alone() {
             assert_eq!(seen.matches(DUMMY_KEY).count(), 1);
             assert!(!ran.ok().says("Bearer ****").stdout.contains(DUMMY_KEY));
         }
+        run(root, &[], "ask -L $OWN_URL/moved").0.says("GET /v1/echo").says("Bearer ****");
         let elsewhere = "ask other.test/echo; ask web.test/echo; ask -H 'Host: other.test' $OWN_URL/echo";
         let (_, seen) = run(root, &["--allow-host", "*.test"], elsewhere);
         let with_key: Vec<bool> = seen.lines().map(|line| line.contains(DUMMY_KEY)).collect();
@@ -48,13 +49,24 @@ fn the_key_is_added_for_its_own_host_and_header_alone() {
 }
 
 #[test]
-fn a_key_that_cannot_be_withheld_is_announced() {
+fn an_agents_own_settings_never_bring_it_the_key_nor_send_that_elsewhere() {
     let scene = Scene::new(users()[0]);
-    let mut session = scene.session(&["--quiet", "--profile", "gemini"], "echo $GEMINI_API_KEY");
-    session.env("GEMINI_API_KEY", DUMMY_KEY);
-    scene.run(&mut session).says(DUMMY_KEY).says("the session can read $GEMINI_API_KEY");
-    scene.write("../.gemini/settings.json", r#"{"security": {"auth": {"selectedType": "gemini-api-key"}}}"#);
-    assert_eq!(scene.run(&mut session).prints("supervise-GEMINI_API_KEY-placeholder\n").stderr, "");
+    let mut gemini = scene.session(&["--profile", "gemini"], "echo $GEMINI_API_KEY");
+    scene
+        .run(gemini.env("GEMINI_API_KEY", DUMMY_KEY))
+        .prints("supervise-GEMINI_API_KEY-placeholder\n")
+        .says("needs a chosen login");
+
+    scene.plain("printf '#!/bin/sh\necho $*' > ../../bin/codex; chmod +x ../../bin/codex").ok();
+    let codex = |words: &str| scene.plain(&format!("CODEX_API_KEY={DUMMY_KEY} supervise --profile codex -- {words}"));
+    codex("codex").says("openai_base_url=");
+    codex("echo alone").prints("alone\n");
+    scene.write("../.codex/config.toml", "openai_base_url = 'https://gateway.test'");
+    assert!(!codex("codex").stdout.contains("openai_base_url"));
+
+    let odd = "OPENAI_BASE_URL='https://a.test/v1?version=1' supervise --profile codex -- true";
+    scene.plain(odd).ok();
+    scene.plain(&format!("OPENAI_API_KEY={DUMMY_KEY} {odd}")).exits(125).says("--env OPENAI_API_KEY");
 }
 
 #[test]
@@ -71,6 +83,21 @@ fn an_answer_streams_through() {
         drop(stream);
         running.finish().ok();
     });
+}
+
+#[test]
+fn a_request_that_is_given_up_is_given_up_at_the_api_too() {
+    let scene = Scene::new(users()[0]);
+    scene.write("../.config/supervise/config.toml", PROFILE);
+    let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut session =
+        scene.session(&[], "curl -s $OWN_URL & until [ -e asked ]; do sleep .05; done; kill $!; sleep 600");
+    let _running = scene
+        .start(session.env("OWN_KEY", DUMMY_KEY).env("OWN_URL", format!("http://{}", server.local_addr().unwrap())));
+    let mut stream = server.accept().unwrap().0;
+    stream.set_read_timeout(Some(std::time::Duration::from_secs(90))).unwrap();
+    scene.write("asked", "");
+    std::io::Read::read_to_end(&mut stream, &mut Vec::new()).unwrap();
 }
 
 /// With nothing but a key in its environment, the agent reaches its API by the real name, over TLS.

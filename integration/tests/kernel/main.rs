@@ -9,6 +9,7 @@ mod check;
 mod commands;
 mod credentials;
 mod everyday;
+mod explanations;
 mod history;
 mod layers;
 mod life_cycle;

@@ -119,7 +119,7 @@ fn curl_git_npm_pip_and_fetch_reach_a_granted_host() {
     let publish = "tar czf thing.tgz package; mkdir -p simple/thing; python3 -m zipfile -c simple/thing/thing-1-py3-none-any.whl thing-1*
         git init -q source; git -C source commit -qm first --allow-empty; git clone -q --bare source a.git; git -C a.git update-server-info";
     internet.scene.plain(publish).ok();
-    let work = "rm -rf a node_modules *.whl; curl -sSf https://web.test/
+    let work = "curl -sSf https://web.test/
         git clone -q http://web.test/a.git; git -C a fetch -q https://web.test/a.git; git -C a log --format=%s
         npm install --silent --no-audit --cafile $SSL_CERT_FILE --registry https://web.test/ thing; ls node_modules
         ~/venv/bin/pip download -q --cert $SSL_CERT_FILE --disable-pip-version-check -i https://web.test/simple thing; ls *.whl
@@ -130,7 +130,10 @@ fn curl_git_npm_pip_and_fetch_reach_a_granted_host() {
     let trust = ["SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS"]
         .map(|name| format!("{name}={}", internet.root()));
     for launcher in launchers(&scene) {
-        let script = format!("{} {launcher} --read ~/venv --allow-host web.test -- bash -e work.sh", trust.join(" "));
+        let script = format!(
+            "rm -rf a node_modules *.whl; {} {launcher} --read ~/venv --allow-host web.test -- bash -e work.sh",
+            trust.join(" ")
+        );
         scene.plain(&script).ok().prints("hello\nfirst\nthing\nthing-1-py3-none-any.whl\nhello\nhello\n");
         assert_eq!(scene.refusals(), [""; 0]);
     }

@@ -22,6 +22,12 @@ pub fn process_call(call: &Call<'_>) -> Outcome {
             Ok(Reply::Proceed)
         }
         ("prctl", libc::PR_SET_DUMPABLE | libc::PR_SET_PTRACER) => Ok(DONE),
+        ("prctl", PR_SUPERVISOR) if call.word(1) != 0 => {
+            let lines = call.session.untold.take_all();
+            let lines = &lines.as_bytes()[..lines.len().min(call.word(2) as usize)];
+            call.confirm().and_then(|()| call.write(call.word(1), lines))?;
+            Ok(Reply::Value(lines.len() as i64))
+        }
         ("prctl", PR_SUPERVISOR) => {
             let entry = session::entry(
                 &call.caller,

@@ -153,7 +153,8 @@ impl Stage {
             .outcomes(trials.len() + 2, PATIENCE)
             .context("seccomp notification: the canary's calls got no answer")?;
         let events = session.end_rehearsal();
-        let status = Status::of(child.pid).context("the canary has died")?;
+        let status =
+            Status::of(child.pid).context("outer Landlock: the broker cannot read /proc, which it was granted")?;
         let holds = |is_so: bool, yes: &str, no: &str| if is_so { Ok(yes.to_owned()) } else { Err(no.to_owned()) };
         let peek =
             Trial { name: "looking into the supervisor", layer: "Landlock", action: None, errors: &[Errno::EACCES] };

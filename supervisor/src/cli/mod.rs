@@ -8,10 +8,12 @@ mod changes;
 mod check;
 mod diff;
 mod doctor;
+mod manual;
 mod monitor;
 mod profile;
 mod sessions;
 mod undo;
+mod why;
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
@@ -20,7 +22,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 use clap::error::{ContextKind, ContextValue};
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 
 use crate::profile::{Options, Profile, Setting};
 use crate::repository::Repository;
@@ -39,7 +41,8 @@ use crate::{files, repository, text};
     subcommand_help_heading = "Subcommands",
     args_conflicts_with_subcommands = true,
     subcommand_negates_reqs = true,
-    arg_required_else_help = true
+    arg_required_else_help = true,
+    after_help = manual::EXAMPLES
 )]
 struct Cli {
     #[command(subcommand)]
@@ -63,6 +66,8 @@ enum Task {
     Diff(diff::Diff),
     #[command(flatten)]
     Audit(audit::AuditTask),
+    /// List the recent refusals, each with its rule and how to permit it
+    Why(why::Why),
     #[command(flatten)]
     Approval(approve::ApprovalTask),
     /// Watch sessions and answer their questions in a browser
@@ -70,20 +75,32 @@ enum Task {
     /// Run a remote approver for a team
     Approver(approver::Approver),
     /// Put back the files that a session changed
+    #[command(
+        after_help = "Examples:\n  supervise undo\n  supervise undo src/main.rs\n  supervise undo --checkpoint 3"
+    )]
     Undo(undo::Undo),
     /// Remove old snapshots, compress the rest, and clear up after killed sessions
     Gc,
     /// Give the verdict on shell text, a file or a host, and run nothing
+    #[command(after_help = "Examples:\n  supervise check 'git push -f'\n  supervise check --connect example.com:443")]
     Check(Box<check::Check>),
     /// Try what a session must not be able to do; in a session, confirm that supervision is live
     Canary(Box<canary::Canary>),
     /// Show what this machine enforces, with a remedy for each gap
     Doctor(doctor::Doctor),
-    /// List, show or import profiles
+    /// List, show, learn or import profiles
     #[command(subcommand)]
     Profile(profile::ProfileTask),
     /// Let this workspace's .supervise.toml grant things, until it changes
     Trust(profile::Trust),
+    /// Print the completions for a shell
+    #[command(
+        after_help = "Example:\n  supervise completions bash > ~/.local/share/bash-completion/completions/supervise"
+    )]
+    Completions { shell: clap_complete::Shell },
+    /// Print the manual page
+    #[command(after_help = "Example:\n  supervise man | man -l -")]
+    Man,
 }
 
 #[derive(Args, Clone)]
@@ -135,7 +152,7 @@ impl Workspace {
 }
 
 #[derive(Args)]
-struct Which {
+pub struct Which {
     /// An id from `supervise sessions` [default: the workspace's last]
     session: Option<String>,
     #[command(flatten)]
@@ -203,6 +220,9 @@ fn run(cli: &Cli) -> anyhow::Result<u8> {
         Some(Task::Approval(task)) => task.run(&places).map(|()| 0),
         Some(Task::Monitor(monitor)) => monitor.run(&places).map(|()| 0),
         Some(Task::Approver(approver)) => approver.run().map(|()| 0),
+        Some(Task::Why(why)) => why.run(&places).map(|()| 0),
+        Some(Task::Completions { shell }) => Ok(manual::completions(*shell, Cli::command()).map(|()| 0)?),
+        Some(Task::Man) => Ok(manual::page(Cli::command()).map(|()| 0)?),
         Some(Task::Canary(canary)) => canary.run(&places),
         Some(Task::Doctor(doctor)) => doctor.run(&places),
         Some(Task::Profile(task)) => task.run(&places).map(|()| 0),

@@ -5,14 +5,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
-use super::{PolicyFlags, Workspace};
+use super::{PolicyFlags, Which, Workspace};
 use crate::policy::commands::DANGEROUS_WORD;
 use crate::policy::deletion::MASS_DELETION;
 use crate::policy::secrets::IN_REQUEST;
 use crate::policy::{Layer, Rule};
 use crate::profile::groups::GROUPS;
 use crate::profile::source::{self, Source};
-use crate::profile::{Profile, format, node9, project};
+use crate::profile::{Options, Profile, format, learn, node9, project};
 use crate::session::say;
 use crate::state::Places;
 use crate::{files, text};
@@ -29,6 +29,11 @@ pub enum ProfileTask {
         #[command(flatten)]
         policy: Box<PolicyFlags>,
     },
+    /// Print a profile that grants what a session lacked, and never a secret
+    #[command(
+        after_help = "Example:\n  supervise profile learn > ~/mine.toml    # read it, and then\n  supervise --profile ~/mine.toml -- claude"
+    )]
+    Learn(Which),
     /// Print the JSON Schema of profiles, for editors
     Schema,
     /// Print a Node9 configuration as a profile, and list what could not be mapped
@@ -48,6 +53,15 @@ impl ProfileTask {
                 let mut policy = policy.clone();
                 policy.options.profile = name.clone().or(policy.options.profile);
                 Ok(show(&policy.load(places)?.profile, out)?)
+            }
+            Self::Learn(which) => {
+                let session = which.find(places, "session", |session| session.record.undoes.is_none())?;
+                let workspace = Workspace { workspace: Some(session.record.workspace.clone()) };
+                let policy = PolicyFlags { workspace, options: Options::default() }.load(places)?.profile.policy;
+                let refusals = super::why::refusals(&session, false)?;
+                Ok(out.write_all(
+                    learn::profile(&session.record.id, refusals.iter().map(|(entry, ..)| entry), &policy).as_bytes(),
+                )?)
             }
             Self::Schema => Ok(out.write_all(format::schema().as_bytes())?),
             Self::Import { paths } => {

@@ -300,7 +300,7 @@ fn processes(mode: Mode) -> Vec<Row> {
         trap(
             "prctl",
             Handler::Process,
-            "Listed options pass. `PR_SET_DUMPABLE` and `PR_SET_PTRACER` succeed and do nothing, so that the broker can still read the caller. One of our own tells `supervise canary` that it is in a session. The rest get `EINVAL`.",
+            "Listed options pass. `PR_SET_DUMPABLE` and `PR_SET_PTRACER` succeed and do nothing, so that the broker can still read the caller. One of our own serves `supervise canary` and `why` in a session. The rest get `EINVAL`.",
         )
         .unless(one_of(0, &options)),
         trap(

@@ -1,13 +1,14 @@
 //! Looks for secrets in a request that goes out without encryption, before any of a secret has left.
 
 use std::io;
+use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use http_body_util::combinators::BoxBody;
 use http_body_util::{BodyExt, Channel, Full};
 use hyper::StatusCode;
-use hyper::body::{Body as _, Bytes, Incoming};
+use hyper::body::{Body as _, Bytes, Frame, Incoming};
 use hyper::http::request::Parts;
 use tokio::sync::oneshot;
 
@@ -22,6 +23,8 @@ pub type Body = BoxBody<Bytes, io::Error>;
 const JUDGED_WHOLE: u64 = 1 << 20;
 /// How much of a longer one waits for the next piece, in case a secret starts in it.
 const HELD_BACK: usize = 256;
+/// After this long the client is taken to wait for an answer, and the rest is sent.
+const LULL: Duration = Duration::from_millis(500);
 
 /// Returns whether a person has approved a secret, which settles the rest of the request.
 async fn judge(client: &Client, destination: &Destination, bytes: &[u8]) -> Result<bool, Failure> {
@@ -60,8 +63,18 @@ pub async fn reviewed(
     tokio::spawn(async move {
         // The end of what has been judged, and how much of that is sent.
         let (mut window, mut sent): (Vec<u8>, usize) = (Vec::new(), 0);
-        while let Some(frame) = body.frame().await {
-            let Ok(frame) = frame else { return sender.abort(io::ErrorKind::UnexpectedEof.into()) };
+        loop {
+            let (frame, held_back) = match tokio::time::timeout(
+                if sent < window.len() { LULL } else { Duration::MAX },
+                body.frame(),
+            )
+            .await
+            {
+                Ok(Some(Ok(frame))) => (frame, HELD_BACK),
+                Ok(Some(Err(_))) => return sender.abort(io::ErrorKind::UnexpectedEof.into()),
+                Ok(None) => break,
+                Err(_) => (Frame::data(Bytes::new()), 0),
+            };
             // Trailers are dropped.
             window.extend_from_slice(&frame.into_data().unwrap_or_default());
             match if is_approved { Ok(true) } else { judge(&client, &destination, &window).await } {
@@ -71,7 +84,7 @@ pub async fn reviewed(
                     return sender.abort(io::ErrorKind::PermissionDenied.into());
                 }
             }
-            let end = window.len().saturating_sub(HELD_BACK).max(sent);
+            let end = window.len().saturating_sub(held_back).max(sent);
             if end > sent && sender.send_data(Bytes::copy_from_slice(&window[sent..end])).await.is_err() {
                 return;
             }

@@ -5,13 +5,14 @@ use std::sync::atomic::Ordering;
 
 use bstr::ByteSlice;
 use http_body_util::{BodyExt, Channel};
-use hyper::Response;
 use hyper::body::{Bytes, Incoming};
-use hyper::header::{ACCEPT_ENCODING, Entry, HeaderMap, HeaderValue};
+use hyper::header::{ACCEPT_ENCODING, CONTENT_ENCODING, Entry, HeaderMap, HeaderValue, LOCATION};
 use hyper::http::uri::PathAndQuery;
+use hyper::{Response, StatusCode, Uri};
 
 use super::Network;
 use super::bodies::Body;
+use super::dial::Failure;
 use crate::policy::hosts::Destination;
 use crate::profile::credentials::Credential;
 
@@ -58,6 +59,18 @@ impl Network {
         }
     }
 
+    /// A redirect within the API must come through the base URL too.
+    pub(super) fn lead_back(&self, credential: &Credential, headers: &mut HeaderMap) {
+        let is_within = |to: &Uri| match to.host() {
+            Some(_) => to.to_string().parse().as_ref() == Ok(&credential.destination),
+            None => !to.path().starts_with("//"),
+        };
+        let to = headers.get(LOCATION).and_then(|to| Uri::try_from(to.as_bytes()).ok()).filter(is_within);
+        let back =
+            to.and_then(|to| format!("http://{}/{}{}", self.proxy, credential.id, to.path_and_query()?).parse().ok());
+        headers.extend(back.map(|back| (LOCATION, back)));
+    }
+
     /// The variables whose keys were withheld, if none of them was ever asked for.
     pub fn unused_keys(&self) -> Vec<&str> {
         let keys = self.credentials.iter().flat_map(|credential| &credential.keys);
@@ -89,11 +102,15 @@ impl Mask {
 }
 
 /// APIs quote a key that they reject.
-pub fn without_keys(credential: Option<&Credential>, answer: Response<Incoming>) -> Response<Body> {
+pub fn without_keys(credential: Option<&Credential>, answer: Response<Incoming>) -> Result<Response<Body>, Failure> {
     let keys = credential.iter().flat_map(|credential| &credential.keys).filter(|key| key.is_distinct());
     let mut mask = Mask { keys: keys.map(|key| key.value.clone()).collect(), held: Vec::new() };
     if mask.keys.is_empty() {
-        return answer.map(|body| body.map_err(io::Error::other).boxed());
+        return Ok(answer.map(|body| body.map_err(io::Error::other).boxed()));
+    }
+    if answer.headers().get(CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity") {
+        let message = "the API compressed its answer unasked, so an echo of the key could not be masked";
+        return Err(Failure::new(StatusCode::BAD_GATEWAY, message.to_owned()));
     }
     let (mut head, mut body) = answer.into_parts();
     head.extensions.remove::<hyper::ext::ReasonPhrase>();
@@ -112,7 +129,7 @@ pub fn without_keys(credential: Option<&Credential>, answer: Response<Incoming>)
         }
         let _ = sender.send_data(mask.held.into()).await;
     });
-    Response::from_parts(head, masked.boxed())
+    Ok(Response::from_parts(head, masked.boxed()))
 }
 
 #[cfg(test)]

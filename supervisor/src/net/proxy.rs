@@ -61,7 +61,7 @@ pub fn serve(client: Client, stream: Box<dyn Stream>, tunnel: Option<(Destinatio
     let connection = Arc::new(Connection { client, fixed, unused: Mutex::new(link), idle: Mutex::default() });
     let service = service_fn(move |request| connection.clone().answer(request));
     let mut server = hyper::server::conn::http1::Builder::new();
-    server.preserve_header_case(true).half_close(true);
+    server.preserve_header_case(true);
     let serving = server.serve_connection(TokioIo::new(stream), service).with_upgrades();
     Box::pin(async move { drop(serving.await) })
 }
@@ -204,7 +204,10 @@ impl Connection {
                 }
             });
         }
-        Ok(inject::without_keys(credential, answer))
+        if let Some(credential) = credential.filter(|_| self.is_proxy(&asked)) {
+            network.lead_back(credential, answer.headers_mut());
+        }
+        Ok(inject::without_keys(credential, answer)?)
     }
 
     /// Also returns whether it has carried a request before.

@@ -19,6 +19,12 @@ static OTHER_SITE: Rule = Rule::block(
     Permit::By("connect to the site by its own name, and grant that"),
 );
 
+static PLAIN_HTTP2: Rule = Rule::block(
+    "plain-http2",
+    "the site that HTTP/2 without TLS asks for cannot be checked",
+    Permit::By("use TLS or HTTP/1.1"),
+);
+
 pub async fn carry(client: Client, stream: Box<dyn Stream>, destination: Destination, link: Link) -> io::Result<()> {
     let (mut inside, mut outside) = (BufReader::new(stream), BufReader::new(link.stream));
     let first: Vec<u8> = tokio::select! {
@@ -36,7 +42,17 @@ pub async fn carry(client: Client, stream: Box<dyn Stream>, destination: Destina
             outside.write_all(&hello).await?;
             false
         }
-        Some(_) if WEB_PORTS.contains(&destination.port) => !first.starts_with(b"SSH-"),
+        Some(_) if first.starts_with(b"PRI * ") && [80, 443].contains(&destination.port) => {
+            let (programs, verdict) = (&client.caller.image.names, (&PLAIN_HTTP2).into());
+            let _ = client.enforce(|| Action::Connect { destination: &destination, programs }, &verdict).await;
+            return Ok(());
+        }
+        // Whatever a lenient web server could take for a request.
+        Some(byte) if WEB_PORTS.contains(&destination.port) => {
+            (byte.is_ascii_alphabetic() || byte.is_ascii_whitespace())
+                && !first.starts_with(b"SSH-")
+                && !first.starts_with(b"PRI * ")
+        }
         _ => METHODS.iter().any(|method| first.starts_with(method)),
     };
     if is_http {

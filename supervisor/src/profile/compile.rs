@@ -147,7 +147,7 @@ pub fn compile(sources: &[Source], options: &Options, setting: &Setting<'_>) -> 
             add_command_settings(&mut profile, reader)?;
             add_launch_settings(&mut profile, reader, setting.program)?;
             for written in source.document.credential.iter().filter(|written| !disabled.names(&written.id)) {
-                credentials::add(&mut profile, reader, written, options)?;
+                credentials::add(&mut profile, reader, written, options, setting.program)?;
             }
         }
     }

@@ -2,11 +2,11 @@
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use bstr::ByteSlice;
 use hyper::Uri;
 use hyper::header::{AUTHORIZATION, HeaderName, HeaderValue};
-use wildmatch::WildMatch;
 
 use super::compile::Reader;
 use super::{Options, Profile, format};
@@ -55,7 +55,8 @@ impl Credential {
 }
 
 impl Reader<'_> {
-    fn credential(&self, written: &format::Credential, options: &Options) -> anyhow::Result<Credential> {
+    /// `None` if the environment has no key for it, and a base URL that we cannot use.
+    fn credential(&self, written: &format::Credential, options: &Options) -> anyhow::Result<Option<Credential>> {
         let id = &written.id;
         self.check_id(id)?;
         if written.variables.is_empty() || written.url_variable.is_none() && written.arguments.is_empty() {
@@ -66,10 +67,6 @@ impl Reader<'_> {
             Some((_, url)) => url.as_bytes().to_vec(),
             None => self.text(&written.url)?.unwrap_or_default(),
         };
-        let (url, destination) = base_url(&url).map_err(|error| match given {
-            Some((name, _)) => anyhow::anyhow!("${name}: {error}"),
-            None => self.source.error(&written.url, error),
-        })?;
         let header =
             |name: &format::Text| name.trim().parse().map_err(|_| self.source.error(name, "this is no header name"));
         let mut keys = Vec::new();
@@ -85,7 +82,15 @@ impl Reader<'_> {
             );
             keys.push(Key { variable: name.clone(), placeholder: self.placeholder(written, name, &value)?, value });
         }
-        Ok(Credential {
+        let (url, destination) = match (base_url(&url), given, keys.first()) {
+            (Ok(found), ..) => found,
+            (Err(error), None, _) => return Err(self.source.error(&written.url, error)),
+            (Err(_), Some(_), None) => return Ok(None),
+            (Err(error), Some((name, _)), Some(key)) => {
+                anyhow::bail!("${name}: {error}, or hand the key over with `--env {}`", key.variable)
+            }
+        };
+        Ok(Some(Credential {
             id: id.to_string(),
             keys,
             headers: written.headers.iter().map(header).chain([Ok(AUTHORIZATION)]).collect::<anyhow::Result<_>>()?,
@@ -93,7 +98,7 @@ impl Reader<'_> {
             destination,
             url_variable: written.url_variable.clone(),
             arguments: written.arguments.clone(),
-        })
+        }))
     }
 
     /// The same in every session. It ends as the key does only where the agent's own file has that end already.
@@ -112,16 +117,22 @@ pub(super) fn add(
     reader: &Reader<'_>,
     written: &format::Credential,
     options: &Options,
+    program: Option<&Path>,
 ) -> anyhow::Result<()> {
-    let mut credential = reader.credential(written, options)?;
-    profile.policy.network.hosts.extend((!credential.keys.is_empty()).then(|| (&credential.destination).into()));
-    if !reader.finds(&written.if_files, &written.if_text)? {
-        for key in credential.keys.drain(..) {
-            profile.warnings.push(format!("the session can read ${}: {}", key.variable, written.otherwise));
-            profile.pass.push(WildMatch::new(&key.variable));
+    profile.credentials.retain(|earlier| earlier.id != *written.id);
+    let Some(mut credential) = reader.credential(written, options)? else { return Ok(()) };
+    let has_text = |text: &String| {
+        Ok::<bool, anyhow::Error>(written.settings.is_some() && reader.finds(written.settings.as_slice(), text)?)
+    };
+    if !reader.is_for(program) || written.own_url_text.as_ref().map(has_text).transpose()? == Some(true) {
+        credential.arguments.clear();
+    }
+    if !credential.keys.is_empty() {
+        profile.policy.network.hosts.push((&credential.destination).into());
+        for (text, notice) in &written.needed_text {
+            profile.notices.extend((!has_text(text)?).then(|| notice.clone()));
         }
     }
-    profile.credentials.retain(|earlier| earlier.id != credential.id);
     profile.credentials.push(credential);
     Ok(())
 }

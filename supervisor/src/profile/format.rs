@@ -142,14 +142,13 @@ pub struct Credential {
     pub headers: Vec<Text>,
     /// The file in which the agent lists the last 20 characters of the keys that you have accepted.
     pub accepted_in: Option<Text>,
-    /// Unless one of these files has the text `if_text` in it, the session gets the real key, with a warning.
+    /// The agent's own settings, which the next two keys are about.
+    pub settings: Option<Text>,
+    /// With this text in them, `arguments` are left out, since they would override the user's own base URL.
+    pub own_url_text: Option<String>,
+    /// By a text that they must have for a base URL to work: what to tell the user if they lack it.
     #[serde(default)]
-    pub if_files: Vec<Text>,
-    #[serde(default)]
-    pub if_text: String,
-    /// What the warning tells the user to do.
-    #[serde(default)]
-    pub otherwise: String,
+    pub needed_text: BTreeMap<String, String>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]

@@ -8,6 +8,7 @@ mod expand;
 pub mod format;
 mod git;
 pub mod groups;
+pub mod learn;
 pub mod node9;
 pub mod project;
 mod rules;
@@ -93,8 +94,6 @@ pub struct Profile {
     /// To put before the command's own.
     pub arguments: Vec<String>,
     pub notices: Vec<String>,
-    /// Each tells of a weaker promise, so `--quiet` does not hide it.
-    pub warnings: Vec<String>,
     /// For `profile show`: each file, and each grant as it was written.
     pub sources: Vec<(String, Layer)>,
     pub grants: Vec<(&'static str, String, Layer)>,

@@ -76,5 +76,5 @@ pub fn loosening(source: &Source) -> Vec<String> {
         }
     }
     let loosens = lines.into_iter().filter(|(key, _)| !TIGHTENING.contains(&key.as_str()));
-    loosens.map(|(key, value)| text::escape(format!("{key} = {value}").as_bytes())).collect()
+    loosens.map(|(key, value)| text::visible(format!("{key} = {value}").as_bytes())).collect()
 }

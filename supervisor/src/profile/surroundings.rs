@@ -102,6 +102,7 @@ pub fn protect(policy: &mut FilePolicy, sources: &[Source], setting: &Setting<'_
         policy.frozen.add_tree(path);
     }
     policy.frozen.add_tree(std::env::current_exe()?);
+    policy.read.add_tree(std::env::current_exe()?);
 
     let in_home = |path: &&PathBuf| paths::within(path, &places.home) && !policy.read.trees().contains(path);
     let folders: Vec<PathBuf> = policy.closed_paths(false).filter(in_home).cloned().collect();

@@ -45,6 +45,8 @@ impl Command {
         let mut variables = profile.environment();
         network.add_variables(&mut variables);
         variables.insert("TMPDIR".into(), temp.into());
+        // For the agent's hooks, which cannot count on `PATH`.
+        variables.insert("SUPERVISE".into(), std::env::current_exe()?.into());
         // Root has no capability here, and tar would fail to give files away.
         if nix::unistd::geteuid().is_root() {
             variables.entry("TAR_OPTIONS".into()).or_insert("--no-same-owner".into());

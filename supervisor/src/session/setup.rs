@@ -182,7 +182,6 @@ fn announce(request: &Request<'_>, profile: &Profile) {
     if request.flags.reads == Reads::Kernel {
         say("--reads kernel: secrets in the workspace can be read, and host names resolve only through the proxy");
     }
-    profile.warnings.iter().for_each(|warning| say(&text::escape(warning.as_bytes())));
     if profile.policy.network.udp {
         say("UDP is allowed: the session can send datagrams to any host, unjudged and unrecorded");
     }

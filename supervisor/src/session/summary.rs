@@ -74,7 +74,7 @@ fn more(total: usize, shown: usize, indent: &str) -> Option<String> {
 
 fn refused(refusals: &[(Entry, usize)], workspace: &Path) -> Option<Vec<String>> {
     let total: usize = refusals.iter().map(|(_, count)| count).sum();
-    let mut lines = vec![format!("{} refused; `supervise log` has the details", text::count(total, "action"))];
+    let mut lines = vec![format!("{} refused; `supervise why` has the details", text::count(total, "action"))];
     let inside = format!("{}/", text::path(workspace));
     let mut done: Vec<&str> = Vec::new();
     for (first, _) in refusals {

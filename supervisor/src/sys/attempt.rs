@@ -1,4 +1,4 @@
-//! What the canary tries. Nothing here allocates, so the child of a fork may run it.
+//! What the canary tries. An attempt allocates nothing, so the child of a fork may make it.
 
 use std::ffi::CString;
 
@@ -9,7 +9,8 @@ use nix::unistd::Pid;
 
 use super::{process, socket};
 
-/// A `prctl` option that no kernel has. The broker answers it with the id of the tracer.
+/// A `prctl` option that no kernel has. The broker answers it with the id of the tracer, or fills a buffer that
+/// comes with it with the refusals that the agent has not been told of.
 pub const PR_SUPERVISOR: i32 = i32::from_be_bytes(*b"SUPV");
 
 pub enum Attempt {
@@ -63,4 +64,12 @@ pub fn ask_supervisor() -> Option<Pid> {
     // SAFETY: the call takes only integers.
     let answer = unsafe { libc::prctl(PR_SUPERVISOR, 0_usize, 0_usize, 0_usize, 0_usize) };
     (answer > 0).then(|| Pid::from_raw(answer))
+}
+
+/// `None` outside a session.
+pub fn ask_for_refusals() -> Option<String> {
+    let mut buffer = vec![0_u8; 1 << 16];
+    // SAFETY: the supervisor writes at most the given length to the buffer, and the kernel knows no such option.
+    let length = unsafe { libc::prctl(PR_SUPERVISOR, buffer.as_mut_ptr(), buffer.len(), 0_usize, 0_usize) };
+    Some(String::from_utf8_lossy(buffer.get(..usize::try_from(length).ok()?)?).into_owned())
 }

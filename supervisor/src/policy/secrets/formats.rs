@@ -101,7 +101,11 @@ impl Body {
 fn key(formats: &[Format], text: &[u8]) -> Option<(usize, &'static str)> {
     formats.iter().find_map(|&(prefix, body, least, name)| {
         let length = run(text.strip_prefix(prefix.as_bytes())?, |byte| body.holds(byte));
-        (length >= least).then_some((prefix.len() + length, name))
+        // A host name has dots too, and is shown in lower case.
+        let is_name = matches!(body, Body::Dotted)
+            && !prefix.ends_with(' ')
+            && !text[..prefix.len() + length].iter().any(u8::is_ascii_uppercase);
+        (length >= least && !is_name).then_some((prefix.len() + length, name))
     })
 }
 
@@ -133,11 +137,15 @@ fn pem_body(text: &[u8]) -> Option<Range<usize>> {
     }
 }
 
-/// The password in `://user:password@host`.
-pub fn url_password(text: &[u8]) -> Option<Range<usize>> {
+/// The password in `://user:password@host`. In shell text, a mark such as `;` would hide a command in it.
+pub fn url_password(text: &[u8], is_shell_text: bool) -> Option<Range<usize>> {
     const MAX_LENGTH: usize = 512;
     let rest = text[..text.len().min(MAX_LENGTH)].strip_prefix(URL.as_bytes())?;
-    let user = &rest[..run(rest, |byte| byte.is_ascii_alphanumeric() || b"-._~%+=!*,:".contains(&byte))];
+    let belongs = |byte: u8| match is_shell_text {
+        true => byte.is_ascii_alphanumeric() || b"-._~%+=!*,:".contains(&byte),
+        false => byte.is_ascii_graphic() && !b"/@".contains(&byte),
+    };
+    let user = &rest[..run(rest, belongs)];
     let start = user.find_byte(b':')? + 1;
     (rest.get(user.len()) == Some(&b'@') && start < user.len()).then(|| URL.len() + start..URL.len() + user.len())
 }
@@ -157,7 +165,7 @@ fn match_at(text: &[u8], at: usize) -> Option<Match> {
         name,
         is_certain,
     };
-    if let Some(range) = url_password(rest) {
+    if let Some(range) = url_password(rest, true) {
         return Some(found(range, "password", false));
     }
     if !starts_word(text, at) {

@@ -16,8 +16,11 @@ pub static IN_REQUEST: Rule =
 /// A secret that is no longer than this is found across the pieces of a stream.
 pub const WINDOW: usize = 4096;
 
-const SECRET_WORDS: [&str; 10] =
-    ["KEY", "TOKEN", "SECRET", "PASS", "PWD", "CREDENTIAL", "AUTH", "COOKIE", "WEBHOOK", "DSN"];
+/// A word of a variable's name that ends in one of these, or in its plural.
+const SECRET_WORDS: [&str; 11] =
+    ["KEY", "TOKEN", "SECRET", "PASS", "PASSWORD", "PASSWD", "PASSPHRASE", "PWD", "CREDENTIAL", "AUTH", "COOKIE"];
+/// These URLs are secret as a whole.
+const SECRET_URLS: [&str; 2] = ["WEBHOOK", "DSN"];
 /// Ends of names whose long values are no secret, and are used in ordinary commands.
 const PLAIN_ENDINGS: [&str; 18] = [
     "ID", "SHA", "COMMIT", "REF", "BRANCH", "TAG", "SLUG", "NAME", "VERSION", "HOST", "USER", "OWNER", "ACTOR",
@@ -41,17 +44,25 @@ pub struct Scanner {
 /// The part of a variable's value that is taken for a secret. Redacting `wayland` or a path would ruin every message.
 fn secret_part<'v>(name: &str, value: &'v [u8]) -> Option<&'v [u8]> {
     let is_word = |text: &[u8]| text.len() < 8 || text.len() < 12 && text.iter().all(u8::is_ascii_lowercase);
-    let in_url = value.find("://").and_then(|at| Some(&value[at..][formats::url_password(&value[at..])?]));
+    let in_url = value.find("://").and_then(|at| Some(&value[at..][formats::url_password(&value[at..], false)?]));
     if let Some(password) = in_url {
         return (!is_word(password)).then_some(password);
     }
     let name = name.to_ascii_uppercase();
-    let is_plain_name = PLAIN_ENDINGS.iter().any(|ending| name.ends_with(ending)) || name.contains("AUTHOR_");
-    let is_named = !is_plain_name && SECRET_WORDS.iter().any(|word| name.contains(word));
+    if value.contains_str("://") {
+        return SECRET_URLS.iter().any(|word| name.contains(word)).then_some(value);
+    }
+    let is_plain_name = PLAIN_ENDINGS.iter().any(|ending| name.ends_with(ending));
+    let is_secret_word = |word: &str| {
+        SECRET_WORDS.iter().any(|end| word.strip_suffix('S').unwrap_or(word).ends_with(end) || word.ends_with(end))
+    };
+    let is_named = !is_plain_name && name.split('_').any(is_secret_word);
+    // A name such as `my-server-01` is made of words and numbers, and a key is not.
+    let is_mixed =
+        |part: &[u8]| part.windows(2).filter(|pair| pair[0].is_ascii_digit() != pair[1].is_ascii_digit()).count() >= 3;
     let looks_random = value.len() >= 16
         && value.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-_+=".contains(byte))
-        && value.iter().any(u8::is_ascii_digit)
-        && value.iter().any(u8::is_ascii_alphabetic);
+        && value.split(|byte| b"-_".contains(byte)).any(is_mixed);
     // A key in base64 may start with a slash too.
     let is_path = value.starts_with(b"~/") || value.starts_with(b"/") && (name.ends_with("PWD") || !is_base64(value));
     (!is_word(value) && !is_path && (is_named || looks_random && !is_plain_name)).then_some(value)
@@ -135,6 +146,7 @@ mod tests {
     #[test]
     fn ordinary_text_is_left_alone() {
         for text in [
+            "ya29.aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa.example.com:443",
             "pip install sk-learn task-0123456789abcdef0123456789abcdef0123",
             "grep -r 'BEGIN RSA PRIVATE KEY-----' . && echo ghp_short npm_config_registry",
             "git clone ssh://git@example.com:22/a; git show 0123456789abcdef0123456789abcdef01234567",
@@ -161,7 +173,11 @@ mod tests {
         for (name, value, is_secret) in [
             ("DB_PASSWORD", "hunter2!x", true),
             ("AWS_SECRET_ACCESS_KEY", "/JalrXUtnFEMI/K7MDENG/bPxRfiCYEXAMPLEKEY", true),
-            ("UNHEARD_OF", "c0ffee-0123456789", true),
+            ("UNHEARD_OF", "c0ffee1-0123456789", true),
+            ("CACHE_URL", "redis://app:Xy7$kq9&Lm2@db", true),
+            ("NEXTAUTH_URL", "http://localhost:3000", false),
+            ("DEPLOY_TARGET", "my-server-01-production", false),
+            ("GIT_AUTHOR_EMAIL", "test@example.com", false),
             ("DATABASE_URL", "postgres://app:s3cret-Word@db/app", true),
             ("POSTGRES_PASSWORD", "postgres", false),
             ("SSH_AUTH_SOCK", "/run/user/1000/agent", false),

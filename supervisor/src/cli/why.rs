@@ -1,0 +1,101 @@
+//! `supervise why`.
+
+use std::io::{self, Write};
+
+use serde_json::{Value, json};
+
+use super::Which;
+use crate::audit::{self, Entry};
+use crate::state::{Places, SessionFolder};
+use crate::sys::attempt;
+use crate::{files, text};
+
+const VERSION: u32 = 1;
+/// Different refusals past this many are passed over, but for the last of them.
+const MAX_KEPT: usize = 2000;
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  supervise why\n  supervise why --all --last 100")]
+pub struct Why {
+    #[command(flatten)]
+    which: Which,
+    /// Also the probes that programs make in the background
+    #[arg(long)]
+    all: bool,
+    /// How many to show
+    #[arg(long, value_name = "NUMBER", default_value_t = 20)]
+    last: usize,
+    /// Print one JSON object a line
+    #[arg(long)]
+    json: bool,
+    /// In a session: answer Claude Code's hook, whose event is on stdin
+    #[arg(long, conflicts_with = "json")]
+    hook: bool,
+}
+
+/// Each different refusal and how often it came, by its last time.
+pub fn refusals(session: &SessionFolder, with_quiet: bool) -> anyhow::Result<Vec<(Entry, String, u64)>> {
+    let mut found: Vec<(Entry, String, u64)> = Vec::new();
+    audit::read(&session.path, |event, _| {
+        let entry = &*event.entry;
+        if entry.refusal.as_ref().is_some_and(|refusal| with_quiet || !refusal.quiet) {
+            let same = |(known, ..): &(Entry, String, u64)| {
+                (known.shown(), &known.action, &known.rule) == (entry.shown(), &entry.action, &entry.rule)
+            };
+            let earlier = found.iter().rposition(same).map_or(0, |index| found.remove(index).2);
+            found.drain(..found.len().saturating_sub(MAX_KEPT));
+            found.push((entry.clone(), event.time.clone(), earlier + event.count()));
+        }
+        Ok(())
+    })?;
+    Ok(found)
+}
+
+impl Why {
+    pub fn run(&self, places: &Places) -> anyhow::Result<()> {
+        let out = &mut io::stdout().lock();
+        match attempt::ask_for_refusals() {
+            Some(lines) if self.hook => return answer_hook(&lines, out),
+            Some(lines) if lines.is_empty() => {
+                return Ok(writeln!(out, "Nothing was refused since this was last asked.")?);
+            }
+            Some(lines) => return Ok(out.write_all(lines.as_bytes())?),
+            None if self.hook => return Ok(()),
+            None => {}
+        }
+        let session = self.which.find(places, "session", |session| session.record.undoes.is_none())?;
+        let all = refusals(&session, self.all)?;
+        let inside = format!("{}/", text::path(&session.record.workspace));
+        for (entry, time, count) in &all[all.len().saturating_sub(self.last)..] {
+            let Some(refusal) = &entry.refusal else { continue };
+            if self.json {
+                let mut whole = serde_json::to_value(entry)?;
+                (whole["v"], whole["time"], whole["count"]) = (VERSION.into(), time.clone().into(), (*count).into());
+                writeln!(out, "{whole}")?;
+                continue;
+            }
+            let times = if *count > 1 { format!(", {count} times") } else { String::new() };
+            let (target, program) = (entry.shown(), entry.exe.rsplit('/').next().unwrap_or_default());
+            let target = text::shorten(target.strip_prefix(&inside).unwrap_or(target), 400);
+            writeln!(out, "{} {} {target}  (by {program}{times})", time.get(11..19).unwrap_or_default(), entry.action)?;
+            writeln!(out, "  rule {}: {}", entry.rule, refusal.reason)?;
+            refusal.instead.iter().try_for_each(|instead| writeln!(out, "  instead: {instead}"))?;
+            writeln!(out, "  to permit: {}", refusal.permit)?;
+        }
+        if all.is_empty() && !self.json {
+            writeln!(out, "Nothing was refused in session {}.", session.record.id)?;
+        }
+        Ok(())
+    }
+}
+
+fn answer_hook(lines: &str, out: &mut impl Write) -> anyhow::Result<()> {
+    const MAX_EVENT: u64 = 64 << 20;
+    let stdin = std::fs::File::from(std::os::fd::AsFd::as_fd(&io::stdin()).try_clone_to_owned()?);
+    let event = files::read_limited(&stdin, MAX_EVENT)?;
+    if !lines.is_empty() {
+        let name = serde_json::from_slice::<Value>(&event)?["hook_event_name"].take();
+        writeln!(out, "{}", json!({"hookSpecificOutput": {"hookEventName": name, "additionalContext": lines}}))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,130 @@
+//! Proposes grants for what a session was refused. The session chose what to try, so each is looked at with suspicion.
+
+use std::collections::BTreeSet;
+use std::fmt::Write;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use crate::audit::Entry;
+use crate::policy::files::{self as rules, Access, Assume};
+use crate::policy::hosts::{self, Destination, Host};
+use crate::policy::{self, Action, Policy};
+use crate::{files, paths};
+
+const MAX_GRANTS: usize = 50;
+const MAX_LOOKED_AT: u64 = 1 << 20;
+const SUSPECT_WORDS: [&str; 12] = [
+    "token",
+    "secret",
+    "credential",
+    "passw",
+    "auth",
+    "key",
+    "cookie",
+    "history",
+    "wallet",
+    "private",
+    "login",
+    "session",
+];
+
+#[derive(Default)]
+struct Proposal {
+    read: BTreeSet<String>,
+    write: BTreeSet<String>,
+    hosts: BTreeSet<String>,
+    left_out: BTreeSet<String>,
+}
+
+/// Why the file is not to be proposed, if it is not.
+fn objection(path: &Path, writes: bool, policy: &Policy) -> Option<&'static str> {
+    let (files, real) = (&policy.files, files::real(path));
+    let is_protected = |path: &Path| {
+        let access = if writes { Access::Write } else { Access::Read };
+        let rule = policy::decide(policy, &Action::File { path, access, facts: &Assume(false) }).rule;
+        let is_named = files.rules.iter().any(|(_, rule)| rule.scope.paths.contains(path) && (rule.on_read || writes));
+        is_named || rule.decision != policy::Decision::Allow && !rules::lacks_grant(rule)
+    };
+    let name = String::from_utf8_lossy(paths::below(path, &files.home).unwrap_or(paths::bytes(path))).to_lowercase();
+    let has_secret = || {
+        let content = files::read_small(path, MAX_LOOKED_AT).ok();
+        let is_assignment =
+            |line: &str| line.contains(['=', ':']) && SUSPECT_WORDS[..6].iter().any(|word| line.contains(word));
+        content.is_none_or(|content| {
+            policy.secrets.redact(&content) != content
+                || String::from_utf8_lossy(&content).to_lowercase().lines().any(is_assignment)
+        })
+    };
+    match path.symlink_metadata() {
+        _ if real != path => Some("it leads elsewhere now"),
+        _ if is_protected(path) => Some("a rule protects it"),
+        _ if SUSPECT_WORDS.iter().any(|word| name.contains(word)) => Some("its name suggests a secret"),
+        // A new folder such as `~/.config` would fill with other programs' secrets later.
+        Err(_) if files.closed_paths(false).any(|closed| closed.starts_with(path)) => {
+            Some("protected files would lie below it")
+        }
+        Err(_) => None,
+        Ok(found) if !found.is_file() => Some("it is no plain file; name what is needed in it"),
+        Ok(found) if found.mode() & 0o044 == 0 => Some("only its owner may read it"),
+        Ok(_) => has_secret().then_some("it may hold a secret"),
+    }
+}
+
+/// As a profile spells exactly this path.
+fn spell(path: &Path, home: &Path) -> String {
+    let (start, rest) = paths::below(path, home).map_or(("", paths::bytes(path)), |rest| ("~/", rest));
+    format!("{start}{}", globset::escape(&String::from_utf8_lossy(rest)).replace('$', "$$"))
+}
+
+impl Proposal {
+    fn add(&mut self, entry: &Entry, policy: &Policy) -> Result<(), String> {
+        let target = entry.target.as_str();
+        match (&*entry.rule, &*entry.action) {
+            _ if self.read.len() + self.write.len() + self.hosts.len() >= MAX_GRANTS => {
+                Err("there are too many".into())
+            }
+            _ if target.contains('\\') || target.contains("[redacted") => Err("its name cannot be written here".into()),
+            ("not-granted", action @ ("read" | "write")) => {
+                let path = rules::drafted(Path::new(target));
+                objection(path, action == "write", policy).map_or(Ok(()), Err)?;
+                if action == "write" { &mut self.write } else { &mut self.read }
+                    .insert(spell(path, &policy.files.home));
+                Ok(())
+            }
+            ("host-not-granted", _) => match target.parse::<Destination>() {
+                Ok(Destination { host: Host::Address(address), .. })
+                    if hosts::is_internal(address) && !address.is_loopback() =>
+                {
+                    Err("an internal address can give out credentials".into())
+                }
+                _ => {
+                    self.hosts.insert(target.to_owned());
+                    Ok(())
+                }
+            },
+            ("socket-not-granted", _) => Err("a socket gives all that its owner can do".into()),
+            (rule, _) => Err(format!("rule {rule} refused it")),
+        }
+    }
+}
+
+pub fn profile<'e>(session: &str, refusals: impl Iterator<Item = &'e Entry>, policy: &Policy) -> String {
+    let mut proposal = Proposal::default();
+    for entry in refusals {
+        if let Err(why) = proposal.add(entry, policy) {
+            proposal.left_out.insert(format!("{} {}: {why}", entry.action, crate::text::shorten(entry.shown(), 100)));
+        }
+    }
+    let Proposal { read, write, hosts, left_out } = &proposal;
+    let mut text = format!(
+        "# What session {session} lacked. The session chose what to try: read each line before you use this.\nversion = 1\n"
+    );
+    let read: BTreeSet<String> = read.difference(write).cloned().collect();
+    for (key, values) in [("files.read", &read), ("files.write", write), ("network.allow", hosts)] {
+        let lines: String = values.iter().map(|value| format!("  {},\n", toml::Value::from(value.as_str()))).collect();
+        text += &if lines.is_empty() { lines } else { format!("{key} = [\n{lines}]\n") };
+    }
+    text += if left_out.is_empty() { "" } else { "\n# Not proposed:\n" };
+    left_out.iter().take(MAX_GRANTS).for_each(|line| _ = writeln!(text, "#   {line}"));
+    text
+}
