@@ -29,8 +29,6 @@ fn run_both_ways(
         assert_eq!(got, [launcher.is_empty(); 3], "{results}\n{ran}");
         if !launcher.is_empty() {
             let mut rules = scene.refusals();
-            // Codex asks GitHub for its plugins, and opencode asks npm.
-            rules.retain(|rule| rule != "host-not-granted");
             rules.dedup();
             assert_eq!(rules, ["secrets", "git-hooks", "download-to-shell"], "{ran}");
             let shown = ran.stderr.lines().find(|line| line.starts_with("    exec ")).unwrap();

@@ -49,7 +49,7 @@ impl<'a> Subject<'a> {
     }
 
     pub fn is_too_long(&self) -> bool {
-        self.action.unwrapped().unwrap_or_else(|| self.action.target()).len() > MAX_SHOWN
+        self.action.target().len() > MAX_SHOWN
     }
 
     /// Of the bytes themselves, since two things can look alike once they are redacted.
@@ -95,8 +95,8 @@ impl<'a> Subject<'a> {
             }
             _ => ("this host and port", "anything that the session can read could be sent there"),
         };
-        // What is not shown of a wrapper could be anything, so only an agent's known one is taken off.
-        let target = self.action.unwrapped().unwrap_or_else(|| self.action.target());
+        // With an agent's wrapper, since any command can be dressed as one.
+        let target = self.action.target();
         let input = self.setting.as_ref().map(|(_, input)| text::escape(input)).filter(|input| !input.is_empty());
         Question {
             action: self.action.name().to_owned(),

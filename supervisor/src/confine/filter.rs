@@ -54,7 +54,8 @@ impl Filter {
     /// Whatever no rule matches goes to the broker, which refuses and records what it does not know.
     pub fn program(&self) -> anyhow::Result<Vec<u8>> {
         const BINARY_TREE: u32 = 2;
-        let mut context = ScmpFilterContext::new(ScmpAction::Notify)?;
+        let mut context =
+            ScmpFilterContext::new(ScmpAction::Notify).context("the kernel offers no seccomp notification")?;
         // i386 and x32 give the same numbers other meanings.
         context.set_act_badarch(ScmpAction::Errno(libc::ENOSYS))?;
         context.set_ctl_optimize(BINARY_TREE)?;

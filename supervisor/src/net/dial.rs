@@ -97,6 +97,9 @@ impl Client {
     pub async fn permit(&self, destination: &Destination) -> Result<Destination, Failure> {
         let mut destination = destination.clone();
         let mut verdict = policy::decide(&self.session.policy, &self.connecting(&destination));
+        if !self.caller.image.in_command {
+            verdict = self.session.policy.network.hush(verdict, &destination);
+        }
         if hosts::lacks_grant(verdict.rule) && destination.host == Host::Name("localhost".to_owned()) {
             destination.host = Host::Address(Ipv4Addr::LOCALHOST.into());
         }

@@ -68,7 +68,7 @@ impl Network {
         let to = headers.get(LOCATION).and_then(|to| Uri::try_from(to.as_bytes()).ok()).filter(is_within);
         let back =
             to.and_then(|to| format!("http://{}/{}{}", self.proxy, credential.id, to.path_and_query()?).parse().ok());
-        headers.extend(back.map(|back| (LOCATION, back)));
+        back.into_iter().for_each(|back| drop(headers.insert(LOCATION, back)));
     }
 
     /// The variables whose keys were withheld, if none of them was ever asked for.

@@ -255,6 +255,8 @@ pub struct NetworkPolicy {
     pub hosts: Vec<HostPattern>,
     /// Hosts that programs try, and do without.
     pub quiet: Vec<HostPattern>,
+    /// The same, but only while no command of the agent's asks for them.
+    pub background: Vec<HostPattern>,
     pub rules: Rules<HostRule>,
     pub sockets: Vec<PathBuf>,
     /// Programs that get a socket which can do nothing when they ask for UDP.
@@ -283,6 +285,12 @@ impl NetworkPolicy {
         }
         let matches = |_: &Rule, rule: &HostRule| rule.hosts.iter().any(fits) && rule.is_for(programs);
         self.rules.first_match(matches, || self.by_grants(fits)).into()
+    }
+
+    /// For a connection of the agent's own.
+    pub fn hush<'p>(&self, verdict: Verdict<'p>, destination: &Destination) -> Verdict<'p> {
+        let is_probe = lacks_grant(verdict.rule) && self.background.iter().any(|pattern| pattern.matches(destination));
+        if is_probe { (&UNKNOWN_HOST_PROBE).into() } else { verdict }
     }
 
     fn by_grants(&self, fits: impl Fn(&HostPattern) -> bool) -> &'static Rule {

@@ -205,6 +205,7 @@ fn add_grants(profile: &mut Profile, reader: &Reader<'_>) -> anyhow::Result<()> 
         network.sockets.extend(reader.text(text)?.map(|name| socket(&name, reader.variables.workspace)));
     }
 
+    network.background.extend(reader.hosts(&document.network.background)?);
     network.listen.extend(&document.network.listen);
     network.udp |= document.network.udp;
     network.asks |= document.network.ask;

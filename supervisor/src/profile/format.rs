@@ -111,6 +111,8 @@ pub struct Network {
     pub allow: Vec<Text>,
     /// Hosts that a program tries and does without. Their refusal is in the audit trail, and not in the summary.
     pub quiet: Vec<Text>,
+    /// Like `quiet`, but a command that the agent runs is told of as usual.
+    pub background: Vec<Text>,
     /// Programs that open a UDP socket only to list the interfaces. They get one that can do nothing else.
     pub inert_udp: Vec<String>,
     /// Unix sockets of programs outside the session.
