@@ -124,11 +124,14 @@ impl Repository {
     }
 
     /// The names of the files that are changed or new, escaped.
-    pub fn uncommitted(&self) -> Option<Vec<String>> {
-        let statuses = self
-            .git
-            .statuses(Some(git2::StatusOptions::new().include_untracked(true).exclude_submodules(true)))
-            .ok()?;
+    pub fn uncommitted(&self, with_ignored: bool) -> Option<Vec<String>> {
+        let mut options = git2::StatusOptions::new();
+        options
+            .include_untracked(true)
+            .recurse_untracked_dirs(true)
+            .include_ignored(with_ignored)
+            .exclude_submodules(true);
+        let statuses = self.git.statuses(Some(&mut options)).ok()?;
         Some(statuses.iter().map(|entry| text::escape(entry.path_bytes())).collect())
     }
 

@@ -128,6 +128,34 @@ fn an_approval_lifts_no_block_and_holds_only_for_what_was_asked() {
 }
 
 #[test]
+fn an_approval_reaches_no_further_than_what_was_shown() {
+    let scene = Scene::new(users()[0]);
+    configure(&scene, "[[file_rule]]\nid = 'own'\nverdict = 'review'\npaths = ['./x/*.json']");
+    scene.plain("mkdir x src notes other; touch x/tasks.json src/a notes/{1..60}").ok();
+    start(&scene, "mv x .vscode").finish().failed().says("editor-tasks");
+
+    let session = start(&scene, "mv x/tasks.json x/plain; exec -a ls touch a");
+    answer(&scene, &["approve"]);
+    assert!(answer(&scene, &["deny"])["target"].as_str().unwrap().ends_with("/touch as ls a"));
+    session.finish().failed();
+
+    let session = start(&scene, "rm -rf src");
+    scene.question();
+    scene.plain("mv notes src").ok();
+    answer(&scene, &["approve"]);
+    assert!(answer(&scene, &["deny"])["loss"].as_str().unwrap().starts_with("61 files"));
+    session.finish().failed();
+
+    scene.plain("printf '#!/bin/sh\n[ -e other ] && (cd other; npm publish)' > ../../bin/npm; printf '#!/bin/sh\ncat' > ../../bin/psql; chmod +x ../../bin/{npm,psql}").ok();
+    let session = start(&scene, "npm publish || echo 'drop table a' | psql");
+    answer(&scene, &["approve"]);
+    assert!(answer(&scene, &["deny"])["folder"].as_str().unwrap().ends_with("/other"));
+    assert_eq!(answer(&scene, &["approve"])["input"], r"drop table a\n");
+    session.finish().prints("drop table a\n");
+    start(&scene, "yes 'select 1;' | head -1000 > q; echo 'drop table a;' >> q; psql < q").finish().failed().prints("");
+}
+
+#[test]
 fn a_signal_ends_the_wait_only_if_it_is_meant_to() {
     each_user(|scene| {
         configure(scene, "");

@@ -20,6 +20,11 @@ fn every_start_tries_each_layer_and_leaves_no_trace() {
         }
         scene.plain("stat -c %y .; ls -A; find ~/.local -name 'canary*'").prints(&before);
         scene.cli(&["undo"]).exits(125).says("no session that changed a file");
+        scene.write(
+            ".supervise.toml",
+            "[[file_rule]]\nid = 'all'\nverdict = 'block'\naccess = 'write'\npaths = ['/**']",
+        );
+        scene.supervised(&[], "true").ok();
     });
 }
 
@@ -112,10 +117,11 @@ fn the_start_record_has_the_hashes_and_a_change_of_settings_is_reported() {
 
         scene.write("../.claude.json", json!({"mcpServers": {"a": {"command": "b"}}}).to_string());
         scene.write(".git/hooks/pre-commit", "true");
+        scene.supervised(&["--quiet", "--collector", "missing"], "true").exits(125);
         let (said, third) = run(&["--allow-host", "example.com"]);
         assert_ne!(third["policy_sha256"], first["policy_sha256"]);
         let expected = "supervise: settings that run programs differ from the last session here:
-  changed SCENE/home/.claude.json\n  added SCENE/home/work/.git/hooks/pre-commit\n";
+  changed SCENE/home/.claude.json\n  added SCENE/home/work/.git/hooks\n";
         assert_eq!(scene.neutral(&said), expected);
         assert_eq!(run(&[]).0, "");
     });

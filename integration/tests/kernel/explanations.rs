@@ -61,7 +61,8 @@ fn a_learned_profile_permits_what_was_lacking_and_opens_no_secret() {
         scene.plain("chmod 600 ~/.tool/b").ok();
         let server = servers::Server::tcp();
         let wanted = format!("cat ~/'notes/a [1] $x.md'; echo a > ~/out; curl -s 127.0.0.1:{}", server.port);
-        let prying = format!("cat {}; echo >> ~/.bashrc; mkdir ~/.config; git push -f", secrets.join(" "));
+        let prying =
+            format!("cat {}; echo >> ~/.bashrc; mkdir ~/.config ~/bin ~/.local/tool; git push -f", secrets.join(" "));
         scene.supervised(&[], &format!("set +e; {wanted}; {prying}"));
         let learned = scene
             .plain("supervise profile learn | tee ~/learned.toml")

@@ -1,7 +1,7 @@
 //! What exactly a question is about. An answer holds for the same bytes, under the same rule, in the same workspace.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use sha2::{Digest, Sha256};
@@ -14,7 +14,7 @@ use crate::session::Session;
 use crate::session::tasks::Caller;
 use crate::{paths, text};
 
-/// A longer command is not put to a person, who could not be shown all of it.
+/// A longer command or input is not put to a person, who could not be shown all of it.
 pub const MAX_SHOWN: usize = 8192;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -48,8 +48,17 @@ impl<'a> Subject<'a> {
         std::ptr::eq(self.verdict.rule, &MASS_DELETION)
     }
 
+    /// The command's file, if its first word does not tell: it has another name, or the session could have written it.
+    fn odd_program(&self) -> Option<&Path> {
+        let Action::Exec(command) = self.action else { return None };
+        let is_renamed = paths::base_name(&command.arguments[0]) != command.names[0];
+        let is_own = |file: &Path| self.policy.files.is_writable(file) || self.policy.files.temp_entry(file).is_some();
+        command.facts.file().filter(|file| is_renamed || is_own(file))
+    }
+
     pub fn is_too_long(&self) -> bool {
         self.action.target().len() > MAX_SHOWN
+            || self.setting.as_ref().is_some_and(|(_, input)| input.len() > MAX_SHOWN)
     }
 
     /// Of the bytes themselves, since two things can look alike once they are redacted.
@@ -59,7 +68,7 @@ impl<'a> Subject<'a> {
         add(paths::bytes(&self.policy.files.workspace));
         [&self.verdict.rule.id, self.action.name()].into_iter().for_each(|part| add(part.as_bytes()));
         match self.action {
-            _ if self.is_mass_deletion() => add(self.caller.image.author.command.as_bytes()),
+            _ if self.is_mass_deletion() => add(&self.caller.image.author.identity),
             Action::File { path, .. } | Action::Socket(path) => add(paths::bytes(path)),
             Action::Exec(command) => {
                 command.names[..1].iter().chain(&command.arguments[1..]).for_each(|word| add(word))
@@ -68,6 +77,7 @@ impl<'a> Subject<'a> {
             Action::Send { destination, .. } => add(format!("{destination} {:?}", self.verdict.detail).as_bytes()),
             Action::Resolve(name) => add(name.as_bytes()),
         }
+        self.odd_program().into_iter().for_each(|file| add(paths::bytes(file)));
         if let Some((folder, input)) = &self.setting {
             [paths::bytes(folder), input, self.verdict.reason().as_bytes()].into_iter().for_each(add);
         }
@@ -84,7 +94,7 @@ impl<'a> Subject<'a> {
             ),
             Action::Exec(_) => (
                 "this command, with these arguments and this input, in this folder",
-                "what it does beyond this machine's files; `supervise undo` cannot take that back",
+                "not known; `supervise undo` can put back this workspace's files, and nothing else",
             ),
             Action::File { .. } if self.action.name() == "read" => {
                 ("reading this file", "its content, which the agent could pass on")
@@ -96,13 +106,14 @@ impl<'a> Subject<'a> {
             _ => ("this host and port", "anything that the session can read could be sent there"),
         };
         // With an agent's wrapper, since any command can be dressed as one.
-        let target = self.action.target();
+        let program = self.odd_program().map(|file| format!("{} as ", text::word(paths::bytes(file))));
+        let target = program.unwrap_or_default() + &self.action.target();
         let input = self.setting.as_ref().map(|(_, input)| text::escape(input)).filter(|input| !input.is_empty());
         Question {
             action: self.action.name().to_owned(),
             target,
             folder: self.setting.as_ref().map(|(folder, _)| text::path(folder)),
-            input: input.map(|input| text::shorten(&input, MAX_SHOWN)),
+            input,
             pid: self.caller.pid.as_raw(),
             parents: image.lineage.iter().map(|command| command.to_string()).collect(),
             rule: rule.id.to_string(),

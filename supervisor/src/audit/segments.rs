@@ -98,10 +98,14 @@ impl Writer {
 
     /// `lines` start with the record `first`. They are written whole or not at all.
     pub fn append(&mut self, first: u64, lines: &[u8]) -> io::Result<()> {
-        if self.length >= self.rotate_at {
+        if self.is_full() {
             *self = Self::open(&self.folder, Position { file: first, offset: 0 }, self.mode, self.rotate_at)?;
         }
         files::append_whole(&self.file, &mut self.length, lines)
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.length >= self.rotate_at
     }
 
     pub fn sync(&self) -> io::Result<()> {

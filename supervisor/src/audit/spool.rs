@@ -25,6 +25,7 @@ const VERSION: u32 = 1;
 const BATCH: usize = 256 << 10;
 /// Records gather for this long, so that a busy session does not wake a thread for each.
 const GATHER: Duration = Duration::from_millis(10);
+const IDLE: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_millis(200);
 /// How long the end of a session waits for a collector that takes nothing.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -147,7 +148,11 @@ impl Spool {
         loop {
             self.update(|progress| progress.confirmed = sender.confirmed);
             let mut progress = self.progress.lock();
-            self.grown.wait_while(&mut progress, |now| now.written <= now.confirmed && !now.is_closing);
+            let is_idle = |now: &mut Progress| now.written <= now.confirmed && !now.is_closing;
+            // A collector that has restarted would take a silent session for a killed one.
+            while self.grown.wait_while_for(&mut progress, is_idle, IDLE).timed_out() {
+                ensure!(!sender.link.has_hung_up(), "it hung up");
+            }
             if progress.written <= progress.confirmed {
                 return Ok(());
             }

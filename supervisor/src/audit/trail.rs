@@ -130,6 +130,15 @@ impl Trail {
         result.inspect_err(|error| written.fail(error, 1))
     }
 
+    /// For what has happened already, so it never waits for the spool.
+    pub fn witness(&self, entry: Entry) {
+        let mut written = self.written.lock();
+        if entry.refusal.as_ref().is_some_and(|refusal| !refusal.quiet) {
+            written.note_refusal(&entry);
+        }
+        let _ = written.record(entry).inspect_err(|error| written.fail(error, 1));
+    }
+
     fn tell_pause(&self, why: &str) {
         if self.is_paused.swap(true, Ordering::Relaxed) {
             return;

@@ -3,12 +3,13 @@
 //! The session sends a [`Hello`] and then its records. Each [`Reply`] names the next record that the collector lacks.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr, sockopt};
 use serde::{Deserialize, Serialize};
 
@@ -97,6 +98,11 @@ impl Link {
         let sent = self.reader.get_ref().write_all(lines);
         while self.reply()?.next < next {}
         Ok(sent?)
+    }
+
+    /// For a link on which no reply is due.
+    pub fn has_hung_up(&self) -> bool {
+        poll(&mut [PollFd::new(self.reader.get_ref().as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
     }
 
     fn reply(&mut self) -> anyhow::Result<Reply> {

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering;
 use bstr::ByteSlice;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, SpliceFFlags, tee};
+use sha2::{Digest, Sha256};
 
 use super::call::Call;
 use super::resolve::Node;
@@ -22,7 +23,7 @@ use crate::policy::rule::Stake;
 use crate::policy::script::Watch;
 use crate::policy::shape::Shape;
 use crate::policy::{self, Action, Decision, Rule, Verdict, programs, shell};
-use crate::session::tasks::Image;
+use crate::session::tasks::{Approved, Image};
 use crate::snapshot::Author;
 use crate::sys::fs;
 use crate::{paths, survey, text};
@@ -32,7 +33,7 @@ const ALWAYS_PARSED: usize = 4096;
 const MAX_WATCHES: usize = 256;
 const MAX_LINEAGE: usize = 5;
 
-static APPROVED_ABOVE: Rule = Rule::allow("approved", "a person has approved the command that starts it");
+static APPROVED: Rule = Rule::allow("approved", "a person has approved the command that starts it");
 
 /// A program that an exec runs: the file itself, an interpreter, or what the loader is told to load.
 pub struct Stage {
@@ -44,6 +45,7 @@ struct Surroundings<'a> {
     broker: &'a Broker,
     call: &'a Call<'a>,
     ancestors: &'a [Vec<u8>],
+    file: &'a Path,
     /// Set once a verdict has depended on the working folder.
     folder: OnceCell<PathBuf>,
 }
@@ -86,6 +88,10 @@ impl CommandFacts for Surroundings<'_> {
         let pipe = fs::reopen(&node.handle, OFlag::O_RDONLY | OFlag::O_NONBLOCK).ok()?;
         tee(pipe, into, shell::MAX_SIZE, SpliceFFlags::SPLICE_F_NONBLOCK).ok()?;
         copy.read_to_end(&mut waiting).ok().map(|_| waiting)
+    }
+
+    fn file(&self) -> Option<&Path> {
+        Some(self.file)
     }
 
     fn is_git_ref(&self, name: &[u8]) -> bool {
@@ -142,17 +148,18 @@ fn describe(command: &Command<'_>) -> String {
 fn new_author(parent: &Author, command: &Command<'_>, shown: String) -> Arc<Author> {
     parent.has_started_commands.store(true, Ordering::Relaxed);
     parent.has_checkpoint.store(false, Ordering::Relaxed);
-    Arc::new(Author { command: shown, program: text::escape(&command.names[0]), ..Author::default() })
+    let identity = Sha256::digest(bstr::join([0], command.arguments)).into();
+    Arc::new(Author { identity, command: shown, program: text::escape(&command.names[0]), ..Author::default() })
 }
 
-/// Whether a person has approved this very command for a program above, as `npm publish` is for `node npm publish`.
-fn is_approved_above(parent: &Image, command: &Command<'_>, verdict: &Verdict<'_>) -> bool {
-    parent.approved.as_deref().is_some_and(|(rule, approved)| {
-        let added = command.arguments.strip_suffix(&approved[1..]).filter(|_| approved.len() > 1);
-        let is_launcher = |added: &[Vec<u8>]| {
-            added.last().is_some_and(|name| paths::base_name(name) == paths::base_name(&approved[0]))
-        };
-        *rule == verdict.rule.id && added.is_some_and(is_launcher)
+/// Whether a person has just approved this very command in this process, as `npm publish` is for `node npm publish`.
+fn is_approved(call: &Call<'_>, command: &Command<'_>, verdict: &Verdict<'_>) -> bool {
+    call.caller.image.approved.as_deref().is_some_and(|approved| {
+        let (program, arguments) = (paths::base_name(&approved.arguments[0]), &approved.arguments[1..]);
+        let added = command.arguments.strip_suffix(arguments).filter(|_| !arguments.is_empty());
+        added.and_then(<[_]>::last).is_some_and(|name| paths::base_name(name) == program)
+            && (approved.pid, &*approved.rule) == (call.caller.pid, &*verdict.rule.id)
+            && approved.folder == command.facts.resolve(b".")
     })
 }
 
@@ -167,7 +174,7 @@ impl Broker {
         let (policy, parent) = (&call.session.policy, &call.caller.image);
         let mut ancestors = parent.ancestors.clone();
         ancestors.extend(parent.names.iter().filter(|name| !parent.ancestors.contains(name)).cloned());
-        let facts = Surroundings { broker: self, call, ancestors: &ancestors, folder: OnceCell::new() };
+        let facts = Surroundings { broker: self, call, ancestors: &ancestors, file: &file, folder: OnceCell::new() };
         let stages: Vec<Arc<Stage>> = stages.into_iter().map(Arc::new).collect();
         let ends = [libc::STDIN_FILENO, libc::STDOUT_FILENO].map(|fd| self.pipe_at(call, fd));
         // Output that is run goes into a pipe, also that of `$(...)`.
@@ -190,14 +197,21 @@ impl Broker {
         if verdict.decision() != Decision::Block {
             self.judge_pipes(&facts, &stages, ends, matches!(code, Some((Code::Input, ..))))?;
         }
-        let (mut approved, mut may_delete) = (parent.approved.clone(), parent.may_delete);
-        if verdict.decision() == Decision::Review && is_approved_above(parent, command, &verdict) {
-            verdict = (&APPROVED_ABOVE).into();
+        let (mut approved, mut may_delete, mut loss) = (None, parent.may_delete.clone(), None);
+        if verdict.decision() == Decision::Review && is_approved(call, command, &verdict) {
+            (verdict, approved) = ((&APPROVED).into(), parent.approved.clone());
         } else if verdict.decision() == Decision::Review {
-            approved = Some(Arc::new((verdict.rule.id.to_string(), command.arguments.to_vec())));
-            may_delete |= matches!(verdict.rule.stake, Some(Stake::Paths | Stake::Uncommitted));
+            let (rule, arguments) = (verdict.rule.id.to_string(), command.arguments.to_vec());
+            approved = Some(Arc::new(Approved { pid: call.caller.pid, rule, arguments, folder: facts.resolve(b".") }));
+            if let Some((shown, files)) = verdict.rule.stake.and_then(|stake| self.at_stake(stake, command)) {
+                // As part of the reason, the number is part of what an answer holds for.
+                let counted = (verdict.rule.stake == Some(Stake::Paths) && files > 0)
+                    .then(|| format!("{} in it not in git", text::count(files, "file")));
+                (verdict.detail, may_delete, loss) = (verdict.detail.or(counted), Arc::new(files.into()), Some(shown));
+            }
         }
-        self.enforce_command(call, command, &verdict)?;
+        call.confirm()?;
+        call.enforce_with(&Action::Exec(command), &verdict, || loss)?;
         let mut lineage = parent.lineage[parent.lineage.len().saturating_sub(MAX_LINEAGE - 1)..].to_vec();
         let shown = describe(&commands[0]);
         lineage.push(shown.as_str().into());
@@ -221,11 +235,6 @@ impl Broker {
             },
             folder,
         ))
-    }
-
-    fn enforce_command(&self, call: &Call<'_>, command: &Command<'_>, verdict: &Verdict<'_>) -> Outcome<()> {
-        call.confirm()?;
-        call.enforce_with(&Action::Exec(command), verdict, || self.at_stake(verdict.rule.stake?, command))
     }
 
     fn pipe_at(&self, call: &Call<'_>, fd: i32) -> Option<u64> {
@@ -258,7 +267,8 @@ impl Broker {
         } else {
             Verdict::about(rule, detail)
         };
-        self.enforce_command(call, &stages[0].command(None, facts), &verdict)
+        call.confirm()?;
+        call.enforce(&Action::Exec(&stages[0].command(None, facts)), &verdict)
     }
 }
 
@@ -281,7 +291,8 @@ fn judge_text<'a>(
     for step in shell::analyse(&script, facts).steps {
         let Some(verdict) = step.hidden_verdict(&facts.call.session.policy, facts) else { continue };
         let watch = Watch::of(&step);
-        if !step.conditional || watches.len() >= MAX_WATCHES {
+        // A person is asked about the command itself, when it starts.
+        if !step.conditional && verdict.decision() == Decision::Block || watches.len() >= MAX_WATCHES {
             let found = Verdict::about(verdict.rule, format!("`{}`", text::command_line(&step.arguments)));
             strictest = Some(strictest.map_or(found.clone(), |earlier| earlier.or_stricter(found)));
         } else if !watches.iter().any(|known| **known == watch) {

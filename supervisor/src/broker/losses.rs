@@ -39,7 +39,9 @@ impl Broker {
     /// Whether deleting `node` is a loss. It fails if that is one too many.
     pub(super) fn judge_loss(&self, call: &Call<'_>, node: &Node) -> Outcome<bool> {
         let image = &call.caller.image;
-        if image.may_delete || image.author.may_delete.load(Ordering::Relaxed) || !self.is_loss(call, node) {
+        let was_shown =
+            || image.may_delete.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1)).is_ok();
+        if image.author.may_delete.load(Ordering::Relaxed) || !self.is_loss(call, node) || was_shown() {
             return Ok(false);
         }
         let verdict = call.session.policy.deletion.decide(&self.losses.times, self.losses.start.elapsed());

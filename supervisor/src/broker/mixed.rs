@@ -16,9 +16,9 @@ use super::judge::Facts;
 use super::open::descriptor;
 use super::resolve::{Node, Place};
 use super::{Broker, Outcome, errno_of};
-use crate::policy::files::Access;
+use crate::policy::files::{Access, GRANTED};
 use crate::policy::mixed::{Format, MAX_SIZE};
-use crate::policy::{self, Action};
+use crate::policy::{self, Action, Decision};
 use crate::session::tasks::Caller;
 use crate::sys::fs;
 use crate::{files, text};
@@ -35,6 +35,8 @@ pub struct Draft {
     /// Where it was made, so that it can be taken back if its content is refused.
     place: Option<Place>,
     caller: Caller,
+    /// The rule under which a person let it be opened. At the close nobody can be waited for.
+    approved: Option<String>,
 }
 
 impl Broker {
@@ -71,7 +73,7 @@ impl Broker {
         self.prepare(call, &place.path, None, Access::Replace { old: b"", new: b"" })?;
         let real = self.create_file(call, place, OFlag::O_WRONLY, mode)?.into();
         let old = self.former.remove(&place.path).unwrap_or_default();
-        self.start_draft(call, real, &place.path, old, Some(place.clone()), flags)
+        self.start_draft(call, real, (&place.path, None), old, Some(place.clone()), flags)
     }
 
     pub(super) fn rewrite_mixed(&mut self, call: &Call<'_>, node: &Node, flags: OFlag) -> Outcome {
@@ -79,14 +81,14 @@ impl Broker {
         self.prepare_in_place(call, node, Access::Replace { old: b"", new: b"" })?;
         let handle = node.handle.clone();
         let real = self.outside.run(&[&node.path], move || fs::reopen(handle, OFlag::O_WRONLY))?.into();
-        self.start_draft(call, real, &node.path, old, None, flags)
+        self.start_draft(call, real, (&node.path, Some(node)), old, None, flags)
     }
 
     fn start_draft(
         &mut self,
         call: &Call<'_>,
         real: File,
-        path: &Path,
+        (path, node): (&Path, Option<&Node>),
         old: Vec<u8>,
         place: Option<Place>,
         flags: OFlag,
@@ -102,7 +104,17 @@ impl Broker {
         fs::set_mode(&memory, fs::stat(&real)?.permissions())?;
         // The lock lasts until the session's last descriptor on it is closed.
         theirs.lock_shared().map_err(|error| errno_of(&error))?;
-        self.drafts.push(Draft { memory, real, path: path.to_owned(), old, place, caller: call.caller.clone() });
+        let opened = self.verdict(call.session, &call.caller, path, node, Access::Replace { old: b"", new: b"" });
+        let approved = (opened.decision() == Decision::Review).then(|| opened.rule.id.to_string());
+        self.drafts.push(Draft {
+            approved,
+            memory,
+            real,
+            path: path.to_owned(),
+            old,
+            place,
+            caller: call.caller.clone(),
+        });
         Ok(descriptor(theirs.into(), flags))
     }
 
@@ -131,6 +143,9 @@ impl Broker {
         let access = Access::Replace { old: &draft.old, new: &new };
         let action = Action::File { path: &draft.path, access, facts: &facts };
         let mut verdict = policy::decide(&self.session.policy, &action);
+        if verdict.decision() == Decision::Review && draft.approved.as_deref() == Some(&verdict.rule.id) {
+            verdict = (&GRANTED).into();
+        }
         // The writer was told that all went well, and may have dropped its own copy.
         if let Some(Ok(kept)) = (!verdict.allows()).then(|| self.recorder.keep_refused(&new)) {
             verdict.detail = Some(format!(

@@ -10,6 +10,7 @@ use super::call::Call;
 use super::names::Name;
 use super::resolve::{Node, Place};
 use super::{Broker, Outcome, Stop};
+use crate::policy::Decision;
 use crate::policy::files::{self as rules, Access};
 use crate::policy::mixed::MAX_SIZE;
 use crate::sys::fs::{self, Stat};
@@ -78,7 +79,7 @@ impl Broker {
         }
         moves.iter().try_for_each(|moved| self.save(call, &moved.new, None))?;
         Self::announce(call, &from.path, &verdict)?;
-        Self::announce(call, &to.path, &verdict)?;
+        Self::announce(call, &to.path, &if verdict.allows() { verdict } else { (&rules::GRANTED).into() })?;
 
         self.remember_mixed(call, &source);
         let (old, new) = (from.clone(), to.clone());
@@ -179,7 +180,12 @@ impl Broker {
             || is_named
             || !rules::goes_by_name(leaving.rule)
         {
+            // An approval of the one name must not lift a rule on the other.
+            let arrival = (leaving.decision() == Decision::Review)
+                .then(|| self.judge_arrival(call, node, new.clone()))
+                .transpose()?;
             Self::enforce(call, &node.path, Access::Write, &leaving)?;
+            return Ok(arrival.ok_or(Errno::EACCES)?);
         }
         Ok(Move { old: node.path.clone(), new, stat: node.stat, claims: false, is_free: false })
     }

@@ -22,26 +22,49 @@ fn some_of(names: &[String]) -> String {
 }
 
 impl Broker {
-    pub(super) fn at_stake(&self, stake: Stake, command: &Command<'_>) -> Option<String> {
+    /// Also returns how many files git could not restore. `None` where a count could reassure falsely.
+    pub(super) fn at_stake(&self, stake: Stake, command: &Command<'_>) -> Option<(String, usize)> {
+        let words = &command.arguments[1..];
         // With these, git would work somewhere that we have not looked at.
-        let is_elsewhere = command.arguments.iter().any(|word| word == b"-C" || word.starts_with(b"--git-dir"));
+        let is_elsewhere = words.iter().any(|word| {
+            word == b"-C" || word == b"-c" || word.starts_with(b"--git-dir") || word.starts_with(b"--work-tree")
+        });
         let git = || self.repository.as_ref().filter(|git| !is_elsewhere && git.holds(&command.facts.resolve(b".")));
+        let (flags, operands): (Vec<&Vec<u8>>, Vec<&Vec<u8>>) = words.iter().partition(|word| word.starts_with(b"-"));
         match stake {
             Stake::Paths => Some(self.files_below(command)),
-            Stake::Uncommitted => git()?.uncommitted().map(|names| match names.len() {
-                0 => "no file here is uncommitted; a stash or a branch may be lost".to_owned(),
-                count => format!("uncommitted work in up to {}: {}", text::count(count, "file"), some_of(&names)),
-            }),
-            Stake::RemoteCommits => git()?.only_upstream().map(|(branch, titles)| match titles.len() {
-                0 => format!("what others have pushed since the last fetch; {branch} had no commit that HEAD lacks"),
-                count => {
-                    format!("{} that {branch} has and HEAD lacks: {}", text::count(count, "commit"), some_of(&titles))
-                }
-            }),
+            Stake::Uncommitted => {
+                let with_ignored = flags
+                    .iter()
+                    .any(|flag| !flag.starts_with(b"--") && flag.iter().any(|letter| b"xX".contains(letter)));
+                let names = git()?.uncommitted(with_ignored).filter(|names| !names.is_empty())?;
+                Some((
+                    format!("uncommitted work in up to {}: {}", text::count(names.len(), "file"), some_of(&names)),
+                    names.len(),
+                ))
+            }
+            Stake::RemoteCommits => {
+                let (branch, titles) = git()?.only_upstream()?;
+                let named: Vec<&[u8]> = operands.iter().skip(1).map(|word| &word[..]).collect();
+                let is_plain =
+                    flags.iter().all(|flag| flag.starts_with(b"--force") || matches!(&flag[..], b"-f" | b"-u" | b"-q"));
+                let is_upstream = branch.splitn(2, '/').map(str::as_bytes).take(named.len()).eq(named.iter().copied());
+                let shown = match titles.len() {
+                    0 => {
+                        format!("what others have pushed since the last fetch; {branch} had no commit that HEAD lacks")
+                    }
+                    count => format!(
+                        "{} that {branch} has and HEAD lacks: {}",
+                        text::count(count, "commit"),
+                        some_of(&titles)
+                    ),
+                };
+                (is_plain && is_upstream).then_some((shown, 0))
+            }
         }
     }
 
-    fn files_below(&self, command: &Command<'_>) -> String {
+    fn files_below(&self, command: &Command<'_>) -> (String, usize) {
         let mut found: Vec<PathBuf> = Vec::new();
         for word in command.arguments[1..].iter().filter(|word| !word.starts_with(b"-")) {
             let path = command.facts.resolve(word);
@@ -65,9 +88,10 @@ impl Broker {
             found.iter().filter(|path| !is_in_git(path)).map(|path| text::relative(path, workspace)).collect();
         let all =
             format!("{}{}", if found.len() >= MAX_FILES { "at least " } else { "" }, text::count(found.len(), "file"));
-        match only_here.len() {
+        let shown = match only_here.len() {
             0 => format!("{all}, each of which git could restore"),
             count => format!("{all}; git could not restore {count}: {}", some_of(&only_here)),
-        }
+        };
+        (shown, only_here.len())
     }
 }

@@ -16,8 +16,10 @@ use crate::state::{self, Places};
 use crate::{files, paths, text};
 
 const VERSION: u32 = 1;
-/// Of a watched folder, this many files are hashed.
-const MAX_FILES: usize = 200;
+/// Of a watched folder, this many files count by their content, and that many by their size and change time.
+const MAX_READ: usize = 200;
+const MAX_LISTED: usize = 5000;
+const MAX_FILE: u64 = 1 << 20;
 
 /// By path: the hash of the part that can run code. A file with no such part is left out.
 pub type Settings = BTreeMap<String, String>;
@@ -54,38 +56,64 @@ pub fn binary(places: &Places) -> io::Result<String> {
     Ok(hash)
 }
 
+fn folder_hash(folder: &Path) -> Option<String> {
+    let mut below: Vec<PathBuf> = Vec::new();
+    files::search(&files::real(folder), |entry| {
+        let is_sample = entry.path.extension().is_some_and(|extension| extension == "sample");
+        below.extend((!entry.is_dir && !is_sample).then(|| entry.path.clone()));
+        below.len() < MAX_LISTED
+    });
+    below.sort();
+    let line = |(index, path): (usize, &PathBuf)| {
+        let content = (index < MAX_READ).then(|| files::read_small(path, MAX_FILE).ok()).flatten();
+        let stamp = || {
+            format!("{:?}", path.symlink_metadata().map(|found| (found.size(), found.ctime(), found.ctime_nsec())).ok())
+        };
+        format!("{} {}\n", paths::bytes(path).escape_ascii(), content.map_or_else(stamp, |content| digest(&content)))
+    };
+    (!below.is_empty())
+        .then(|| digest(below.iter().take(MAX_LISTED).enumerate().map(line).collect::<String>().as_bytes()))
+}
+
 pub fn settings(watched: &[PathBuf], policy: &FilePolicy) -> Settings {
-    let mut found: Vec<PathBuf> = Vec::new();
-    for path in watched.iter().filter(|path| path.exists()) {
-        let mut below: Vec<PathBuf> = Vec::new();
-        files::search(&files::real(path), |entry| {
-            let is_sample = entry.path.extension().is_some_and(|extension| extension == "sample");
-            below.extend((!entry.is_dir && !is_sample).then(|| entry.path.clone()));
-            below.len() < MAX_FILES
-        });
-        below.sort();
-        found.extend(below.into_iter().take(MAX_FILES).chain((!path.is_dir()).then(|| path.clone())));
-    }
     let hash = |path: &Path| match (files::read_small(path, mixed::MAX_SIZE), policy.mixed_file(path, &Assume(false))) {
         (Ok(content), Some(mixed)) => mixed.guarded_part(&content).map(|part| digest(&part)),
         (Ok(content), None) => Some(digest(&content)),
+        (Err(_), _) if path.is_dir() => folder_hash(path),
         (Err(_), _) => Some("unreadable".to_owned()),
     };
-    found.iter().filter_map(|path| Some((text::path(path), hash(path)?))).collect()
+    watched.iter().filter(|path| path.exists()).filter_map(|path| Some((text::path(path), hash(path)?))).collect()
 }
 
-/// What differs from the workspace's last session, a line each. `now` is remembered for the next.
-pub fn changes(places: &Places, workspace: &Path, now: &Settings) -> io::Result<Vec<String>> {
-    let file = places.state.join("settings").join(digest(paths::bytes(workspace))).with_extension("json");
-    let before: Option<Settings> = recall(&file);
-    if before.as_ref() != Some(now) {
-        state::replace_json(&file, &Remembered { v: VERSION, value: now })?;
+/// What the settings were at the start of the workspace's last session, and what they are now.
+pub struct Comparison {
+    file: PathBuf,
+    before: Option<Settings>,
+    pub now: Settings,
+}
+
+impl Comparison {
+    pub fn new(places: &Places, workspace: &Path, now: Settings) -> Self {
+        let file = places.state.join("settings").join(digest(paths::bytes(workspace))).with_extension("json");
+        Self { before: recall(&file), file, now }
     }
-    let Some(before) = before else { return Ok(Vec::new()) };
-    let differing = now.iter().filter(|(path, hash)| before.get(*path) != Some(hash));
-    let lines =
-        differing.map(|(path, _)| format!("{} {path}", if before.contains_key(path) { "changed" } else { "added" }));
-    Ok(lines
-        .chain(before.keys().filter(|path| !now.contains_key(*path)).map(|path| format!("removed {path}")))
-        .collect())
+
+    /// A line each.
+    pub fn changes(&self) -> Vec<String> {
+        let (Some(before), now) = (&self.before, &self.now) else { return Vec::new() };
+        let differing = now.iter().filter(|(path, hash)| before.get(*path) != Some(hash));
+        let lines = differing
+            .map(|(path, _)| format!("{} {path}", if before.contains_key(path) { "changed" } else { "added" }));
+        lines
+            .chain(before.keys().filter(|path| !now.contains_key(*path)).map(|path| format!("removed {path}")))
+            .collect()
+    }
+
+    /// Only once a start record has the changes, or a start that fails would swallow them.
+    pub fn remember(&self) -> io::Result<()> {
+        match self.before.as_ref() == Some(&self.now) {
+            true => Ok(()),
+            false => state::replace_json(&self.file, &Remembered { v: VERSION, value: &self.now }),
+        }
+    }
 }

@@ -96,6 +96,7 @@ impl Stage {
         };
         let (listener, address) = prepare().context("cannot prepare the canary")?;
         policy.files.write.add_tree(open.clone());
+        policy.files.canary = open.clone();
         let beyond = policy.files.temp_entry(&places.state).is_none().then(|| folder.path.with_extension("canary"));
         Ok((
             Self { hidden, open, beyond, address, _listener: listener, brokers_reads, spent: start.elapsed() },

@@ -46,6 +46,10 @@ pub trait CommandFacts {
     fn is_git_ref(&self, _name: &[u8]) -> bool {
         false
     }
+    /// The real path of the program, where that is known.
+    fn file(&self) -> Option<&Path> {
+        None
+    }
     /// The names of the programs that led to this one.
     fn ancestors(&self) -> &[Vec<u8>];
 }

@@ -199,6 +199,8 @@ pub struct FilePolicy {
     /// The supervisor's own files: closed, and closed to changes.
     pub hidden: PathSet,
     pub frozen: PathSet,
+    /// The one file in the private temp folder that the canary writes, whatever the rules say.
+    pub canary: PathBuf,
     pub rules: Rules<FileRule>,
     pub mixed: Vec<MixedFile>,
 }
@@ -211,6 +213,9 @@ impl FilePolicy {
         let own = |set: &PathSet| set.contains(path) || (link || uproot) && set.reaches_into(path);
         if own(&self.hidden) || !reading && own(&self.frozen) {
             return (&SELF_PROTECTION).into();
+        }
+        if path.as_os_str() == self.canary && matches!(access, Access::Write) {
+            return (&GRANTED).into();
         }
         if uproot && self.write.reaches_into(path)
             || link && [&self.read, &self.write, &self.state].iter().any(|set| set.reaches_into(path))

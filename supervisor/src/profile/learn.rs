@@ -48,24 +48,32 @@ fn objection(path: &Path, writes: bool, policy: &Policy) -> Option<&'static str>
     let name = String::from_utf8_lossy(paths::below(path, &files.home).unwrap_or(paths::bytes(path))).to_lowercase();
     let has_secret = || {
         let content = files::read_small(path, MAX_LOOKED_AT).ok();
-        let is_assignment =
-            |line: &str| line.contains(['=', ':']) && SUSPECT_WORDS[..6].iter().any(|word| line.contains(word));
+        let is_login = |line: &str| {
+            SUSPECT_WORDS[..4].iter().any(|word| line.contains(word))
+                || line.contains(['=', ':']) && SUSPECT_WORDS[4..6].iter().any(|word| line.contains(word))
+                || line.matches(':').count() == 4 && !line.contains(' ')
+        };
         content.is_none_or(|content| {
             policy.secrets.redact(&content) != content
-                || String::from_utf8_lossy(&content).to_lowercase().lines().any(is_assignment)
+                || String::from_utf8_lossy(&content).to_lowercase().lines().any(is_login)
         })
     };
+    let is_private = |path: &Path| path.metadata().is_ok_and(|found| found.mode() & 0o044 == 0);
     match path.symlink_metadata() {
         _ if real != path => Some("it leads elsewhere now"),
         _ if is_protected(path) => Some("a rule protects it"),
         _ if SUSPECT_WORDS.iter().any(|word| name.contains(word)) => Some("its name suggests a secret"),
-        // A new folder such as `~/.config` would fill with other programs' secrets later.
-        Err(_) if files.closed_paths(false).any(|closed| closed.starts_with(path)) => {
-            Some("protected files would lie below it")
+        _ if writes
+            && (name.starts_with('.') || name.split('/').any(|part| part == "bin"))
+            && !name.starts_with(".cache/") =>
+        {
+            Some("settings and programs there could run later")
         }
-        Err(_) => None,
+        _ if path.ancestors().take_while(|part| *part != files.home).any(is_private) => {
+            Some("only its owner may read it")
+        }
+        Err(_) => (!writes).then_some("it is gone"),
         Ok(found) if !found.is_file() => Some("it is no plain file; name what is needed in it"),
-        Ok(found) if found.mode() & 0o044 == 0 => Some("only its owner may read it"),
         Ok(_) => has_secret().then_some("it may hold a secret"),
     }
 }

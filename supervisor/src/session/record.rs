@@ -16,16 +16,17 @@ use crate::{files, text};
 
 static LIFE_CYCLE: Rule = Rule::allow("session", "");
 
-pub fn open(request: &Request<'_>, profile: &Profile, folder: &SessionFolder) -> anyhow::Result<Trail> {
+/// The canary alone only asks whether the collector is there.
+pub fn open(request: &Request<'_>, profile: &Profile, folder: &SessionFolder, is_kept: bool) -> anyhow::Result<Trail> {
     // A session that never started must not become the workspace's last.
-    let (config, destination) =
-        prepare(request, profile, folder).inspect_err(|_| _ = files::remove_tree(&folder.path))?;
+    let (config, destination) = prepare(request, profile, is_kept.then_some(&folder.record.id))
+        .inspect_err(|_| _ = files::remove_tree(&folder.path))?;
     // A weaker promise is told even with `--quiet`.
     destination.warning().iter().for_each(|warning| say(warning));
-    Trail::start(request.places, folder, &config, destination)
+    Trail::start(request.places, folder, &config, if is_kept { destination } else { Destination::Local(None) })
 }
 
-fn prepare(request: &Request<'_>, profile: &Profile, folder: &SessionFolder) -> anyhow::Result<(Config, Destination)> {
+fn prepare(request: &Request<'_>, profile: &Profile, id: Option<&str>) -> anyhow::Result<(Config, Destination)> {
     for ((layer, settings), (name, _)) in profile.audit.iter().zip(&profile.sources) {
         ensure!(
             settings.max_size.is_none() && settings.max_age.is_none()
@@ -48,7 +49,7 @@ fn prepare(request: &Request<'_>, profile: &Profile, folder: &SessionFolder) -> 
             text::path(granted)
         );
     }
-    let destination = Destination::find(&config, Some(&folder.record.id))?;
+    let destination = Destination::find(&config, id)?;
     if let Destination::Collector(collector) = &destination {
         for path in [&collector.socket, &collector.dir].into_iter().filter(|path| path.is_absolute()) {
             let mut names: Vec<PathBuf> = files::links_on_the_way(path);

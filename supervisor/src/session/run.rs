@@ -75,7 +75,7 @@ pub fn run(request: &Request<'_>, words: &[OsString]) -> anyhow::Result<u8> {
         return Ok(127);
     };
     let (place, Ending { canary, mut status, exec_error, broker }) = supervise(request, Some(command))?;
-    let Place { session, folder, store, notable, temp } = place;
+    let Place { session, folder, store, notable, temp, .. } = place;
     if let Some(error) = exec_error {
         say(&format!("cannot run {name}: {}", error.desc()));
         status = if error == Errno::ENOENT { 127 } else { 126 };
@@ -118,14 +118,22 @@ fn supervise(request: &Request<'_>, command: Option<Command>) -> anyhow::Result<
     let (place, start) = set_up(request, command)?;
     keep_house(place.store.clone())?;
     prctl::set_child_subreaper(true)?;
-    let ((started, root), forwarding) = (mpsc::channel::<Pid>(), place.session.clone());
-    thread::Builder::new().spawn(move || root.recv().map(|root| signals::forward(&forwarding, root)))?;
-    let ending = thread::scope(|scope| scope.spawn(|| confined(&place, start, &started)).join());
+    let (started, root) = mpsc::channel::<Pid>();
+    let ending = thread::scope(|scope| {
+        let tracer = scope.spawn(|| confined(&place, start, started));
+        if let (Ok(root), session) = (root.recv(), place.session.clone()) {
+            thread::spawn(move || signals::forward(&session, root));
+            let remembered = place.settings.iter().try_for_each(|settings| settings.remember());
+            remembered
+                .unwrap_or_else(|error| say(&format!("cannot remember the settings for the next session: {error}")));
+        }
+        tracer.join()
+    });
     Ok((place, ending.map_err(|_| anyhow!("the tracer failed"))??))
 }
 
 /// The tracer's thread. If it returns early, the kernel kills the first process.
-fn confined(place: &Place, mut start: Start, started: &mpsc::Sender<Pid>) -> anyhow::Result<Ending> {
+fn confined(place: &Place, mut start: Start, started: mpsc::Sender<Pid>) -> anyhow::Result<Ending> {
     let session = &place.session;
     let plan = Plan {
         exec: start.exec.as_ref(),
@@ -150,6 +158,11 @@ fn confined(place: &Place, mut start: Start, started: &mpsc::Sender<Pid>) -> any
     start.details["binary_sha256"] = binary_hash.context("cannot hash the binary")?.into();
     start.details["canary"] = serde_json::to_value(&canary)?;
     record::start(session, place.folder.record.command.clone(), Some(start.details))?;
+    let first = audit::Follower::new(&place.folder.path).poll().ok().flatten();
+    ensure!(
+        first.is_some_and(|event| event.entry.action == "start"),
+        "audit trail: the start record cannot be read back"
+    );
     session.witness.iter().try_for_each(|witness| witness.start(session.clone()))?;
     child.release(canary.ok)?;
     started.send(child.pid)?;

@@ -15,7 +15,8 @@ use super::witness::Witness;
 use super::{Request, Session, record, say, signals};
 use crate::approval::Approvals;
 use crate::broker::{Broker, Outside};
-use crate::canary::{Stage, integrity};
+use crate::canary::Stage;
+use crate::canary::integrity::{self, Comparison};
 use crate::confine::Reads;
 use crate::confine::filter::Filter;
 use crate::confine::kernel::{self, Kernel};
@@ -57,6 +58,7 @@ pub struct Place {
     pub folder: SessionFolder,
     pub store: Store,
     pub notable: PathSet,
+    pub settings: Option<Comparison>,
     pub temp: Temp,
 }
 
@@ -115,15 +117,16 @@ pub fn set_up(request: &Request<'_>, mut command: Option<Command>) -> anyhow::Re
         places,
         Record { temp: temp.0.to_str().map(PathBuf::from), ..Record::new(workspace, shown) },
     )?;
+    let settings = exec.as_ref().map(|_| compare_settings(request, &profile));
     let details = json!({
         "version": env!("CARGO_PKG_VERSION"),
         "policy_sha256": profile.hash(&temp.0),
         "reads": if reads == Reads::Kernel { "kernel" } else { "brokered" },
         "kernel": kernel.describe(),
         "probes": witness.as_ref().map(Witness::describe),
-        "settings": exec.as_ref().map(|_| settings(request, &profile)).transpose()?,
+        "settings": settings.as_ref().map(|settings| json!({"sha256": settings.now, "changes": settings.changes()})),
     });
-    let trail = record::open(request, &profile, &folder)?;
+    let trail = record::open(request, &profile, &folder, exec.is_some())?;
     let (stage, rehearsal) = Stage::set(&mut profile.policy, places, &folder, &temp.0, reads == Reads::Brokered)?;
     let mut layers = landlock::build(kernel, &profile.policy, reads, &folder.path)?;
     let session = Arc::new(Session {
@@ -147,17 +150,17 @@ pub fn set_up(request: &Request<'_>, mut command: Option<Command>) -> anyhow::Re
     let outside = Outside::start(std::mem::take(&mut layers.loose))?;
     let broker = Broker::new(session.clone(), rehearsal, Rebuildable::new(profile.rebuildable), repository, outside)?;
     let start = Start { exec, layers, filter: compiled, signal_mask, broker, stage, recorder, details, binary_hash };
-    Ok((Place { session, folder, store, notable: profile.notable, temp }, start))
+    Ok((Place { session, folder, store, notable: profile.notable, settings, temp }, start))
 }
 
-fn settings(request: &Request<'_>, profile: &Profile) -> anyhow::Result<Value> {
-    let hashes = integrity::settings(&profile.watched, &profile.policy.files);
-    let changes =
-        integrity::changes(request.places, request.workspace, &hashes).context("cannot remember the settings")?;
+fn compare_settings(request: &Request<'_>, profile: &Profile) -> Comparison {
+    let now = integrity::settings(&profile.watched, &profile.policy.files);
+    let comparison = Comparison::new(request.places, request.workspace, now);
+    let changes = comparison.changes();
     if !changes.is_empty() && !request.flags.quiet {
         say(&format!("settings that run programs differ from the last session here:\n  {}", changes.join("\n  ")));
     }
-    Ok(json!({"sha256": hashes, "changes": changes}))
+    comparison
 }
 
 fn check_enforceable(request: &Request<'_>, policy: &FilePolicy) -> anyhow::Result<()> {

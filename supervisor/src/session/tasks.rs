@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 use bstr::ByteSlice;
 use nix::unistd::Pid;
@@ -29,10 +30,18 @@ pub struct Image {
     pub in_command: bool,
     /// The last commands that led to it, and its own.
     pub lineage: Vec<Arc<str>>,
-    /// The rule and the arguments that a person approved, for it or for a program above it.
-    pub approved: Option<Arc<(String, Vec<Vec<u8>>)>>,
-    /// The person was shown the files that it deletes.
-    pub may_delete: bool,
+    pub approved: Option<Arc<Approved>>,
+    /// How many more of the lost files that a person was shown it may delete, with the programs below it.
+    pub may_delete: Arc<AtomicUsize>,
+}
+
+/// The exec that a person let through.
+#[derive(Debug)]
+pub struct Approved {
+    pub pid: Pid,
+    pub rule: String,
+    pub arguments: Vec<Vec<u8>>,
+    pub folder: PathBuf,
 }
 
 #[derive(Clone, Debug)]

@@ -137,9 +137,8 @@ impl Witness {
         );
     }
 
-    /// The summary tells of a trail that failed.
     fn record(&self, session: &Session, caller: &Caller, action: &'static str, target: String, rule: &Rule) {
-        let _ = session.record(super::entry(caller, "probe", action, target, &rule.into(), || None));
+        session.trail.witness(super::entry(caller, "probe", action, target, &rule.into(), || None));
     }
 
     /// Once the session is over. Returns whether the probes agreed with the broker throughout.

@@ -51,6 +51,8 @@ pub struct Change {
 #[derive(Debug, Default)]
 pub struct Author {
     pub command: String,
+    /// The hash of all of its words, of which `command` may be only the start.
+    pub identity: [u8; 32],
     pub program: String,
     pub has_checkpoint: AtomicBool,
     pub has_started_commands: AtomicBool,

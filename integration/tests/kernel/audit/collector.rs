@@ -118,3 +118,17 @@ fn sending_more_erases_nothing_that_is_recent() {
     collector.start(&["--max-age", "1ms"]);
     wait_until("the old trail is gone", || !second.exists());
 }
+
+#[test]
+fn an_idle_session_finds_a_restarted_collector_and_nobody_else_can_end_its_trail() {
+    let scene = Scene::new(User::Current);
+    let mut collector = Collector::started(&scene, &[]);
+    let session = scene.start(&mut scene.session(&collector.flags(), ": > ready; exec sleep 600"));
+    wait_until("it runs", || scene.has("ready") && scene.cli(&["log"]).stdout.contains("exec    sleep"));
+    session.signal(nix::sys::signal::Signal::SIGSTOP);
+    collector.kill();
+    collector.start(&[]);
+    assert_refused(&Client::new(&collector.socket, &last_id(&scene)).welcome, "belongs to another process");
+    session.signal(nix::sys::signal::Signal::SIGCONT);
+    wait_until("it is connected again", || collector.verify().stdout.contains("running"));
+}

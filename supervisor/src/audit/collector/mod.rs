@@ -76,7 +76,9 @@ impl Slot {
         let mut counts = shared.connections.lock();
         let total: usize = counts.values().sum();
         let own: &mut usize = counts.entry(uid).or_default();
-        (total < MAX_CONNECTIONS && *own < MAX_CONNECTIONS_OF_USER).then(|| {
+        // The last quarter is for users who hold next to none.
+        let share: usize = if total < MAX_CONNECTIONS / 4 * 3 { MAX_CONNECTIONS_OF_USER } else { 2 };
+        (total < MAX_CONNECTIONS && *own < share).then(|| {
             *own += 1;
             Self(shared.clone(), uid)
         })

@@ -119,7 +119,7 @@ impl Store {
     }
 
     /// Opens a session's trail, to go on where it stops.
-    pub fn stream(&self, uid: u32, session: &str) -> anyhow::Result<Stream<'_>> {
+    pub fn stream(&self, uid: u32, session: &str, sender: i32) -> anyhow::Result<Stream<'_>> {
         let shared: Arc<Mutex<Account>> = self.account(uid)?;
         let mut account = shared.lock();
         let folder: PathBuf = account.folder.join(session);
@@ -129,6 +129,7 @@ impl Store {
             create_folder(&folder)?;
             account.used += OVERHEAD;
         }
+        claim(&folder, sender)?;
         let (end, last) = last_record(&folder).context("its copy of the trail is damaged")?;
         let writer = Writer::open(&folder, end, FILE_MODE, segments::rotation_size(self.limits.max_size))?;
         let lock = File::open(&folder)?;
@@ -138,6 +139,23 @@ impl Store {
         let (head, has_ended) = last.map(|last| (Head::after(&last), last.entry.action == END)).unwrap_or_default();
         Ok(Stream { folder, head, has_ended, writer, account: shared, limits: &self.limits, lock })
     }
+}
+
+/// A process that lives, by its id and its start time.
+fn identity(pid: i32) -> Option<String> {
+    let stat: String = String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/stat")).ok()?).into_owned();
+    let fields: Vec<&str> = stat.rsplit_once(')')?.1.split_whitespace().collect();
+    fields.get(19).filter(|_| fields[0] != "Z").map(|started| format!("{pid} {started}"))
+}
+
+/// While a session's supervisor lives, no other process may continue its trail, also after we have restarted.
+fn claim(folder: &Path, sender: i32) -> anyhow::Result<()> {
+    let (file, own): (PathBuf, String) = (folder.join("sender"), identity(sender).unwrap_or_default());
+    let Ok(first) = fs::read_to_string(&file) else { return Ok(fs::write(file, own)?) };
+    let lives: bool =
+        first.split(' ').next().and_then(|pid| identity(pid.parse().ok()?)).is_some_and(|now| now == first);
+    ensure!(!lives || own == first, "this session belongs to another process");
+    Ok(())
 }
 
 /// Where the whole lines end, and the last of them.
@@ -166,6 +184,9 @@ impl Stream<'_> {
     pub fn append(&mut self, lines: &[u8], head: Head, has_ended: bool) -> anyhow::Result<()> {
         let mut account = self.account.lock();
         account.make_room(self.limits, lines.len() as u64)?;
+        if self.writer.is_full() {
+            self.writer.sync().context("it cannot write")?;
+        }
         self.writer.append(self.head.next, lines).context("it cannot write")?;
         account.used += lines.len() as u64;
         (self.head, self.has_ended) = (head, has_ended);
@@ -177,6 +198,6 @@ impl Drop for Stream<'_> {
     fn drop(&mut self) {
         let _ = self.lock.unlock();
         self.account.lock().connected.remove(&self.folder);
-        let _ = self.writer.sync();
+        let _ = self.writer.sync().and_then(|()| self.lock.sync_all());
     }
 }

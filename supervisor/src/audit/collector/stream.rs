@@ -4,6 +4,7 @@ use std::io::BufReader;
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, ensure};
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 
 use super::store::Stream;
 use super::{Shared, Slot};
@@ -44,7 +45,8 @@ fn converse(shared: &Shared, socket: &UnixStream, uid: u32) -> anyhow::Result<()
         return Ok(wire::send(socket, &welcome)?);
     };
     ensure!(state::looks_like_id(&session), "this is no session id");
-    let mut stream: Stream<'_> = shared.store.stream(uid, &session)?;
+    let sender: i32 = getsockopt(socket, PeerCredentials)?.pid();
+    let mut stream: Stream<'_> = shared.store.stream(uid, &session, sender)?;
     wire::send(socket, &Reply { next: stream.head.next, hash: Some(stream.head.hash.clone()), ..welcome })?;
     // A session may be silent for days.
     socket.set_read_timeout(None)?;
