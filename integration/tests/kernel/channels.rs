@@ -41,6 +41,11 @@ fn approve(scene: &Scene) -> Ran {
     scene.cli(&["approve", &text(&scene.question()["id"])])
 }
 
+fn wait_for_warning(scene: &Scene) {
+    scene.question();
+    wait_until("a channel has given up", || scene.events().iter().any(|event| event["action"] == "warning"));
+}
+
 /// Starts shell text that ends in a server, and returns the first line that it prints.
 fn serve(scene: &Scene, name: &str, script: &str) -> (Running, String) {
     let log = format!("../{name}.log");

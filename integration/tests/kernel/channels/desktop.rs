@@ -79,6 +79,7 @@ fn no_daemon_is_a_warning_and_no_bus_is_none() {
     let scene = scene();
     let screen = Screen::bus_alone(&scene);
     let running = screen.session(ASKS);
+    wait_for_warning(&scene);
     approve(&scene).ok();
     running.finish().ok().says("cannot ask by the desktop channel: no notification daemon answers");
     let running = scene.attended(scene.session(&[], ASKS).env("XDG_RUNTIME_DIR", &scene.work));

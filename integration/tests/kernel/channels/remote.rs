@@ -1,5 +1,9 @@
 //! Sessions that ask the reference approver.
 
+use std::os::fd::AsRawFd;
+
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrIn, bind, getsockname, socket};
+
 use super::screen::Screen;
 use super::team::*;
 use super::*;
@@ -61,14 +65,11 @@ fn a_question_outlives_a_restart_of_the_approver() {
 fn an_unreachable_approver_leaves_the_local_channels_and_a_warning() {
     let scene = scene();
     // Bound, so that no other test gets the port, and not listening.
-    use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrIn, bind, getsockname, socket};
-    use std::os::fd::AsRawFd;
     let closed = socket(AddressFamily::Inet, SockType::Stream, SockFlag::SOCK_CLOEXEC, None).unwrap();
     bind(closed.as_raw_fd(), &SockaddrIn::new(127, 0, 0, 1, 0)).unwrap();
     use_remote(&scene, &format!("http://{}", getsockname::<SockaddrIn>(closed.as_raw_fd()).unwrap()));
     let running = scene.attended(&mut scene.session(&[], ASKS));
-    scene.question();
-    wait_until("it has given up", || scene.events().iter().any(|event| event["action"] == "warning"));
+    wait_for_warning(&scene);
     approve(&scene).ok();
     running.finish().ok().prints("42\n").says("the approver is unreachable");
     scene.supervised(&[], ASKS).failed().prints("").says("the approver is unreachable");
