@@ -108,11 +108,11 @@ fn the_start_record_has_the_hashes_and_a_change_of_settings_is_reported() {
         let run = |flags: &[&str]| (scene.supervised(flags, "true").ok().stderr, start_record(scene));
         scene.write("../.claude.json", json!({"theme": "dark", "mcpServers": {"a": {"command": "a"}}}).to_string());
         let (_, first) = run(&[]);
-        assert_eq!(first["binary_sha256"], scene.plain("sha256sum ../../bin/supervise").stdout[..64]);
+        assert_eq!(first["binary_blake3"], scene.plain("b3sum ../../bin/supervise").stdout[..64]);
         assert!(first["kernel"]["landlock_abi"].as_i64() >= Some(2));
         scene.write("../.claude.json", json!({"theme": "light", "mcpServers": {"a": {"command": "a"}}}).to_string());
         let (said, second) = run(&[]);
-        let stable = |record: &Value| ["binary_sha256", "policy_sha256", "settings"].map(|key| record[key].clone());
+        let stable = |record: &Value| ["binary_blake3", "policy_sha256", "settings"].map(|key| record[key].clone());
         assert_eq!((said.as_str(), stable(&first)), ("", stable(&second)));
 
         scene.write("../.claude.json", json!({"mcpServers": {"a": {"command": "b"}}}).to_string());

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -39,7 +39,7 @@ pub fn digest(bytes: &[u8]) -> String {
     hex::encode(Sha256::digest(bytes))
 }
 
-/// Hashing takes longer than a start does, so the result is kept for as long as the file stays the same.
+/// BLAKE3, since SHA-256 can take longer than five starts do. It is kept for as long as the file stays the same.
 pub fn binary(places: &Places) -> io::Result<String> {
     let (mut file, cache) = (File::open("/proc/self/exe")?, places.state.join("binary.json"));
     let found = file.metadata()?;
@@ -47,11 +47,7 @@ pub fn binary(places: &Places) -> io::Result<String> {
     if let Some((_, hash)) = recall::<(String, String)>(&cache).filter(|(known, _)| *known == identity) {
         return Ok(hash);
     }
-    let (mut hasher, mut buffer) = (Sha256::new(), vec![0; 1 << 16]);
-    while let length @ 1.. = file.read(&mut buffer)? {
-        hasher.update(&buffer[..length]);
-    }
-    let hash = hex::encode(hasher.finalize());
+    let hash = blake3::Hasher::new().update_reader(&mut file)?.finalize().to_string();
     let _ = state::replace_json(&cache, &Remembered { v: VERSION, value: (identity, &hash) });
     Ok(hash)
 }

@@ -155,7 +155,7 @@ fn confined(place: &Place, mut start: Start, started: mpsc::Sender<Pid>) -> anyh
     let canary = start.stage.watch(session, &child)?;
     broker.save_with(start.recorder);
     let binary_hash = start.binary_hash.join().map_err(|_| anyhow!("cannot hash the binary"))?;
-    start.details["binary_sha256"] = binary_hash.context("cannot hash the binary")?.into();
+    start.details["binary_blake3"] = binary_hash.context("cannot hash the binary")?.into();
     start.details["canary"] = serde_json::to_value(&canary)?;
     record::start(session, place.folder.record.command.clone(), Some(start.details))?;
     let first = audit::Follower::new(&place.folder.path).poll().ok().flatten();
