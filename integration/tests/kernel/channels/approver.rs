@@ -99,6 +99,7 @@ fn a_mistake_in_the_people_file_is_named() {
         ("\na short".to_owned(), "people:2: the token is shorter"),
         (format!("a {SHARED}"), "the token is the shared secret"),
         (format!("a {TOKEN}\nb {TOKEN}"), "people:2: an earlier line has the same token"),
+        (format!("a {TOKEN}\rb {TOKEN}"), "people:2: an earlier line has the same token"),
     ] {
         scene.write("people", content);
         start().exits(125).says(complaint);

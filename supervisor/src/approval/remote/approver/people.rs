@@ -22,7 +22,7 @@ impl People {
         let (content, shown) = (read_text(path)?, text::path(path));
         ensure!(path.metadata()?.permissions().mode() & 0o006 == 0, "{shown} is open to every user; chmod 600 it");
         let mut people = Self(Vec::new());
-        for (index, line) in content.lines().enumerate() {
+        for (index, line) in content.lines().flat_map(|line| line.split('\r')).enumerate() {
             // Left in, the last word of a comment would be taken for the token.
             let words: Vec<&str> = line.split_whitespace().take_while(|word| !word.starts_with('#')).collect();
             if let [name @ .., token] = words.as_slice() {
