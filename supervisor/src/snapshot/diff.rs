@@ -1,20 +1,25 @@
 //! A session's changes as a git diff, made in memory.
 
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use git2::{Diff, DiffOptions, Index, ObjectType, Odb, Repository};
+use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, OFlag, readlinkat};
 
+use super::Kind;
 use super::archive::{file_mode, index_entry};
 use super::journal::{Image, Journal, Left};
 use super::plan::Selection;
 use super::tree::{HASHED_SIZE, Print, Tree};
 use crate::paths;
 use crate::progress::Progress;
+use crate::sys::fs::{handle_path, open_exact, stat};
 
 const SYMLINK: u32 = 0o120000;
 
 /// A git mode and the bytes.
-type Blob = (u32, Vec<u8>);
+pub type Blob = (u32, Vec<u8>);
 /// `Err` says why it cannot be shown.
 type Side = Result<Option<Blob>, &'static str>;
 
@@ -103,4 +108,92 @@ pub fn with_diff(
     }
     show(&diff)?;
     Ok(omitted)
+}
+
+/// Compares one file at a time, while the session may still run. Unlike [`Tree`], it changes no mode to get at one.
+pub struct Onlooker<'j> {
+    journal: &'j Journal,
+    left: Option<Vec<Left>>,
+    /// A larger file is not read.
+    limit: u64,
+}
+
+const TOO_LARGE: &str = "it is too large";
+
+impl<'j> Onlooker<'j> {
+    pub fn new(journal: &'j Journal, limit: u64) -> anyhow::Result<Self> {
+        Ok(Self { journal, left: journal.left()?, limit })
+    }
+
+    /// The changed files and symlinks outside `.git`.
+    pub fn changes(&self) -> impl Iterator<Item = (&'j Path, Kind)> {
+        let saved = self.journal.saved.iter().enumerate().filter(|(_, (path, _))| super::git_folder_of(path).is_none());
+        saved.filter_map(|(index, (path, _))| Some((path.as_path(), self.kind(index)?)))
+    }
+
+    fn kind(&self, index: usize) -> Option<Kind> {
+        let (path, versions) = &self.journal.saved[index];
+        let was_there: bool = matches!(versions[0].state, Image::File { .. } | Image::Symlink { .. });
+        if let Some(left) = self.left.as_ref().map(|left| &left[index]) {
+            return left
+                .change
+                .filter(|_| was_there || matches!(left.state, Print::File { .. } | Print::Symlink { .. }));
+        }
+        // A new file need not be read to know that it is new.
+        match (was_there, present(path, if was_there { self.limit } else { 0 })) {
+            (_, Ok(None)) => was_there.then_some(Kind::Deleted),
+            (false, _) => Some(Kind::Created),
+            (true, now) if now.is_ok() && self.old(index).is_ok_and(|old| old == now) => None,
+            (true, _) => Some(Kind::Modified),
+        }
+    }
+
+    fn old(&self, index: usize) -> anyhow::Result<Side> {
+        match &self.journal.saved[index].1[0].state {
+            Image::File { content, .. } if content.size > self.limit => Ok(Err(TOO_LARGE)),
+            image => before(image, self.journal),
+        }
+    }
+
+    fn new_side(&self, index: usize) -> anyhow::Result<Side> {
+        let (path, left) = (&self.journal.saved[index].0, self.left.as_ref().map(|left| &left[index]));
+        match left {
+            None => return Ok(present(path, self.limit)),
+            Some(Left { content: Some(content), .. }) if content.size > self.limit => return Ok(Err(TOO_LARGE)),
+            Some(Left { state: Print::File { .. }, content: None, .. }) => {
+                if let Err(why) = present(path, self.limit) {
+                    return Ok(Err(why));
+                }
+            }
+            Some(_) => {}
+        }
+        after(path, left, self.journal, &mut Tree::default())
+    }
+
+    /// The file before and after, or why it cannot be shown.
+    pub fn sides(&self, index: usize) -> anyhow::Result<Result<[Option<Blob>; 2], &'static str>> {
+        let (old, new): (Side, Side) = (self.old(index)?, self.new_side(index)?);
+        Ok(old.and_then(|old| Ok([old, new?])))
+    }
+}
+
+/// What is at `path` now. No symlink is followed, since the session may have made it.
+fn present(path: &Path, limit: u64) -> Side {
+    const UNREADABLE: &str = "it cannot be read";
+    let handle = match open_exact(AT_FDCWD, path, OFlag::O_PATH | OFlag::O_NOFOLLOW) {
+        Err(Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP) => return Ok(None),
+        other => other.map_err(|_| UNREADABLE)?,
+    };
+    let found = stat(&handle).map_err(|_| UNREADABLE)?;
+    match found.kind() {
+        libc::S_IFREG if found.size > limit => Err(TOO_LARGE),
+        libc::S_IFREG => {
+            let mut bytes: Vec<u8> = Vec::new();
+            let file = std::fs::File::open(handle_path(&handle));
+            file.and_then(|file| file.take(limit + 1).read_to_end(&mut bytes)).map_err(|_| UNREADABLE)?;
+            (bytes.len() as u64 <= limit).then(|| Some((file_mode(found.permissions()), bytes))).ok_or(TOO_LARGE)
+        }
+        libc::S_IFLNK => Ok(Some((SYMLINK, readlinkat(&handle, "").map_err(|_| UNREADABLE)?.into_encoded_bytes()))),
+        _ => Ok(None),
+    }
 }
