@@ -1,12 +1,29 @@
 //! `supervise monitor`.
 
+use std::io::{self, Write};
+
+use crate::monitor::Server;
+use crate::session::say;
 use crate::state::Places;
 
 #[derive(clap::Args)]
-pub struct Monitor {}
+#[command(after_help = "Examples:\n  supervise monitor\n  supervise monitor --port 7700")]
+pub struct Monitor {
+    /// Listen on this port of 127.0.0.1 [default: any that is free]
+    #[arg(long, value_name = "PORT")]
+    port: Option<u16>,
+}
 
 impl Monitor {
-    pub fn run(&self, _: &Places) -> anyhow::Result<()> {
-        anyhow::bail!("this build has no monitor")
+    pub fn run(&self, places: &Places) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            crate::sys::attempt::ask_supervisor().is_none(),
+            "a session cannot run the monitor; use another terminal"
+        );
+        let server = Server::bind(places, self.port.unwrap_or(0))?;
+        // A browser that we started would have the token on its command line, which a session can read.
+        writeln!(io::stdout(), "{}", server.url())?;
+        say("paste this address into a browser, and keep it to yourself; Ctrl-C ends the monitor");
+        server.run()
     }
 }

@@ -1,1 +1,86 @@
 //! One page on loopback that shows the sessions and their questions.
+
+mod changes;
+mod feed;
+mod gate;
+mod routes;
+mod trail;
+
+use std::convert::Infallible;
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::sync::Semaphore;
+
+use crate::net::listeners::close_to_sessions;
+use crate::policy::secrets::Scanner;
+use crate::state::Places;
+use crate::text;
+use gate::Gate;
+
+const MAX_CONNECTIONS: usize = 128;
+const MAX_HEAD: usize = 32 << 10;
+/// For a request's head to arrive, and again for its body.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+struct Shared {
+    places: Places,
+    gate: Gate,
+    scanner: Scanner,
+}
+
+pub struct Server {
+    listener: TcpListener,
+    shared: Arc<Shared>,
+}
+
+impl Server {
+    pub fn bind(places: &Places, port: u16) -> anyhow::Result<Self> {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))
+            .with_context(|| format!("cannot listen on 127.0.0.1:{port}; leave out --port to take a free one"))?;
+        close_to_sessions(places, &listener).context("cannot close the monitor's port to sessions")?;
+        let mut scanner = Scanner::default();
+        std::env::vars_os()
+            .for_each(|(name, value)| scanner.consider(&name.to_string_lossy(), value.as_bytes(), false));
+        text::redact_with(&scanner);
+        let gate = Gate::new(listener.local_addr()?.port())?;
+        Ok(Self { listener, shared: Arc::new(Shared { places: places.clone(), gate, scanner }) })
+    }
+
+    pub fn url(&self) -> String {
+        self.shared.gate.url()
+    }
+
+    /// Serves until the process is ended.
+    pub fn run(self) -> anyhow::Result<()> {
+        self.listener.set_nonblocking(true)?;
+        tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(self.accept())
+    }
+
+    async fn accept(self) -> anyhow::Result<()> {
+        let listener = tokio::net::TcpListener::from_std(self.listener)?;
+        let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        loop {
+            let place = room.clone().acquire_owned().await?;
+            let Ok((stream, _)) = listener.accept().await else {
+                // Out of descriptors, which may pass.
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                continue;
+            };
+            let shared: Arc<Shared> = self.shared.clone();
+            let service = service_fn(move |request| {
+                let responding = routes::respond(shared.clone(), request);
+                async { Ok::<_, Infallible>(responding.await) }
+            });
+            let mut server = hyper::server::conn::http1::Builder::new();
+            server.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(MAX_HEAD);
+            let serving = server.serve_connection(TokioIo::new(stream), service);
+            tokio::spawn(async move { drop((serving.await, place)) });
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! The files that a session changed, and the diff of each with no secret in it.
+
+use std::path::Path;
+
+use anyhow::Context;
+use bstr::ByteSlice;
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use super::Shared;
+use crate::policy::Decision;
+use crate::policy::files::drafted;
+use crate::policy::secrets::Scanner;
+use crate::profile::{Options, Profile, Setting};
+use crate::snapshot::diff::{Blob, Onlooker};
+use crate::snapshot::plan::Selection;
+use crate::state::{Places, SessionFolder};
+use crate::{paths, text};
+
+const MAX_FILES: usize = 5000;
+const MAX_FILE_SIZE: u64 = 1 << 20;
+const MAX_LINES: usize = 3000;
+const MAX_LINE_LENGTH: usize = 1000;
+
+/// The page names a file by this, so that it can ask for nothing but what the session changed.
+fn key(path: &Path) -> String {
+    hex::encode(&Sha256::digest(paths::bytes(path))[..16])
+}
+
+pub fn list(session: &SessionFolder) -> anyhow::Result<Value> {
+    let journal = Selection::default().open(session)?;
+    let onlooker = Onlooker::new(&journal, MAX_FILE_SIZE)?;
+    let mut changes = onlooker.changes();
+    let files: Vec<Value> = (changes.by_ref().take(MAX_FILES))
+        .map(|(path, kind)| json!({"key": key(path), "name": text::relative(path, &session.record.workspace), "kind": kind}))
+        .collect();
+    Ok(json!({"files": files, "is_cut": changes.next().is_some()}))
+}
+
+/// The rule that closes files of this name to reading. No grant counts, nor that the session made the file.
+fn closing_rule(places: &Places, workspace: &Path, path: &Path) -> anyhow::Result<Option<String>> {
+    let temp = std::env::temp_dir().join("supervise-session");
+    let setting = Setting { places, workspace, current_folder: workspace, temp: &temp, program: None };
+    let profile = Profile::load(&Options::default(), &setting).context("cannot tell which files hold secrets")?;
+    let mut closing = profile.policy.files.rules.iter().filter(|(rule, files)| {
+        let is_named = |path: &Path| files.scope.paths.contains(path) && !files.scope.except.contains(path);
+        rule.decision != Decision::Allow && files.on_read && (is_named(path) || is_named(drafted(path)))
+    });
+    Ok(closing.next().map(|(rule, _)| text::escape(rule.id.as_bytes())))
+}
+
+fn note(text: &str) -> Value {
+    json!({"lines": [], "note": text})
+}
+
+pub fn diff(shared: &Shared, session: &SessionFolder, wanted: &str) -> anyhow::Result<Value> {
+    let (journal, workspace) = (Selection::default().open(session)?, &session.record.workspace);
+    let index = journal.saved.iter().position(|(path, _)| key(path) == wanted);
+    let index: usize = index.context("the session did not change this file")?;
+    let path: &Path = &journal.saved[index].0;
+    if !paths::within(path, workspace) || crate::snapshot::git_folder_of(path).is_some() {
+        return Ok(note("Not shown: it is not one of the workspace's own files."));
+    }
+    if let Some(rule) = closing_rule(&shared.places, workspace, path)? {
+        return Ok(note(&format!("Not shown: it may hold secrets (rule {rule}).")));
+    }
+    match Onlooker::new(&journal, MAX_FILE_SIZE)?.sides(index)? {
+        Ok(sides) => compare(&shared.scanner, &sides),
+        Err(why) => Ok(note(&format!("Not shown: {why}."))),
+    }
+}
+
+/// Each line is its sign, its old and new number, and its text.
+fn compare(scanner: &Scanner, sides: &[Option<Blob>; 2]) -> anyhow::Result<Value> {
+    let whole: [&[u8]; 2] = sides.each_ref().map(|side| side.as_ref().map_or(&[][..], |(_, bytes)| bytes));
+    if whole.iter().any(|bytes| bytes.contains(&0)) {
+        return Ok(note("Not shown: it is binary."));
+    }
+    // Before the diff, since a hunk could show the middle of a key without the header that gives it away.
+    let [old, new] = whole.map(|bytes| scanner.redact(bytes));
+    let patch = git2::Patch::from_buffers(&old, None, &new, None, Some(git2::DiffOptions::new().force_text(true)))?;
+    let mut lines: Vec<Value> = Vec::new();
+    let mut notes: Vec<String> = Vec::new();
+    for number in 0..patch.num_hunks() {
+        let (hunk, length) = patch.hunk(number)?;
+        lines.push(json!(["@", null, null, plain(hunk.header())]));
+        for index in 0..length.min(MAX_LINES.saturating_sub(lines.len()) + 1) {
+            let line = patch.line_in_hunk(number, index)?;
+            lines.push(match line.origin() {
+                sign @ ('+' | '-' | ' ') => json!([sign, line.old_lineno(), line.new_lineno(), plain(line.content())]),
+                _ => json!(["\\", null, null, "No newline at end of file"]),
+            });
+        }
+        if lines.len() > MAX_LINES {
+            lines.truncate(MAX_LINES);
+            notes.push(format!("Only the first {MAX_LINES} lines are shown; `supervise diff` has them all."));
+            break;
+        }
+    }
+    match sides {
+        [Some((old, _)), Some((new, _))] if old != new => notes.push(format!("Its mode went from {old:o} to {new:o}.")),
+        _ if !lines.is_empty() => {}
+        _ if whole[0] != whole[1] => notes.push("Only redacted text changed.".to_owned()),
+        _ => notes.push("No line changed.".to_owned()),
+    }
+    Ok(json!({"lines": lines, "note": notes.join(" ")}))
+}
+
+fn plain(line: &[u8]) -> String {
+    let pieces: Vec<String> = line.strip_suffix(b"\n").unwrap_or(line).split_str("\t").map(text::visible).collect();
+    text::shorten(&pieces.join("\t"), MAX_LINE_LENGTH)
+}

@@ -1,0 +1,123 @@
+//! The one stream of Server-Sent Events that a page holds: all sessions, all questions, and one session's trail.
+
+use std::fmt::Write;
+use std::time::{Duration, Instant};
+
+use http_body_util::channel::Sender;
+use hyper::body::Bytes;
+use serde_json::{Value, json};
+
+use super::trail::Reader;
+use crate::approval::{Choice, Question, board};
+use crate::state::{Places, SessionFolder};
+use crate::text;
+
+const TICK: Duration = Duration::from_millis(100);
+/// Listing reads a file for each session that is kept, so it is done less often.
+const LISTING: Duration = Duration::from_secs(1);
+const MAX_PAST_SESSIONS: usize = 200;
+
+struct Feed {
+    places: Places,
+    trail: Option<Reader>,
+    listed: Option<Instant>,
+    /// As they were last sent.
+    sessions: Value,
+    questions: Value,
+    /// What is yet to be sent.
+    out: String,
+}
+
+fn sessions(places: &Places) -> anyhow::Result<Value> {
+    let describe = |(index, session): (usize, &SessionFolder)| {
+        let state: &str = match () {
+            () if session.has_ended() => "ended",
+            () if session.is_running() => "running",
+            () => "killed",
+        };
+        let record = &session.record;
+        (index < MAX_PAST_SESSIONS || state == "running").then(|| {
+            json!({
+                "id": record.id, "started": record.started, "state": state, "workspace": text::path(&record.workspace),
+                "command": text::shorten(&text::escape(record.command.as_bytes()), 500),
+            })
+        })
+    };
+    let all: Vec<SessionFolder> = SessionFolder::everywhere(places)?;
+    Ok(all.iter().filter(|session| session.record.undoes.is_none()).enumerate().filter_map(describe).collect())
+}
+
+fn questions(places: &Places) -> anyhow::Result<Value> {
+    let describe = |question: &Question| {
+        let offered = Choice::ALL.into_iter().filter(|_| !question.remote_only);
+        let choices: Vec<(Choice, &str)> = offered.map(|choice| (choice, choice.label())).collect();
+        json!({
+            "id": question.id, "session": question.session, "expires": question.expires, "fields": question.fields(),
+            "choices": choices,
+        })
+    };
+    Ok(board::pending(places)?.iter().map(describe).collect())
+}
+
+/// Compact JSON has no line break, so no text can end the message.
+fn push(out: &mut String, name: &str, data: &impl std::fmt::Display) {
+    let _ = write!(out, "event: {name}\ndata: {data}\n\n");
+}
+
+fn problem(error: &anyhow::Error) -> Value {
+    text::escape(format!("{error:#}").as_bytes()).into()
+}
+
+impl Feed {
+    /// Returns whether more of the trail is waiting.
+    fn step(&mut self) -> bool {
+        if let Err(error) = self.look_around() {
+            push(&mut self.out, "problem", &problem(&error));
+        }
+        let Some(reader) = &mut self.trail else { return false };
+        let batch = reader.next_batch();
+        batch.json.iter().for_each(|json| push(&mut self.out, "trail", json));
+        if let Some(error) = batch.error {
+            push(&mut self.out, "problem", &problem(&error));
+            self.trail = None;
+        }
+        batch.has_more
+    }
+
+    fn look_around(&mut self) -> anyhow::Result<()> {
+        let questions: Value = questions(&self.places)?;
+        if questions != self.questions {
+            push(&mut self.out, "questions", &questions);
+            (self.questions, self.listed) = (questions, None);
+        }
+        if self.listed.is_none_or(|listed| listed.elapsed() >= LISTING) {
+            self.listed = Some(Instant::now());
+            let sessions: Value = sessions(&self.places)?;
+            if sessions != self.sessions {
+                push(&mut self.out, "sessions", &sessions);
+                self.sessions = sessions;
+            }
+            // Only a write tells that the page has gone.
+            self.out.push_str(":\n\n");
+        }
+        Ok(())
+    }
+}
+
+/// Ends when the page goes. A page that reads slowly holds this up, so nothing piles up here.
+pub async fn run(places: Places, session: Option<String>, mut sender: Sender<Bytes>) {
+    let mut out = String::new();
+    let found = session.map(|id| SessionFolder::named(&places, &id));
+    let found = found.and_then(|found| found.inspect_err(|error| push(&mut out, "problem", &problem(error))).ok());
+    let trail: Option<Reader> = found.map(|session| Reader::new(&session.path));
+    let mut feed = Feed { places, trail, listed: None, sessions: Value::Null, questions: Value::Null, out };
+    while let Ok((has_more, stepped)) = tokio::task::spawn_blocking(move || (feed.step(), feed)).await {
+        feed = stepped;
+        if !feed.out.is_empty() && sender.send_data(std::mem::take(&mut feed.out).into()).await.is_err() {
+            return;
+        }
+        if !has_more {
+            tokio::time::sleep(TICK).await;
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! A session's trail in batches, each with the processes that it added or changed.
+
+use std::borrow::Cow;
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use serde::Serialize;
+
+use crate::audit::tree::Tree;
+use crate::audit::{Entry, Event, Follower};
+
+/// Of the trail's lines. A question waits for one batch at most.
+const BATCH_SIZE: usize = 512 << 10;
+
+pub struct Reader {
+    follower: Follower,
+    tree: Tree,
+    /// Of each node in the tree.
+    parents: Vec<Option<usize>>,
+}
+
+pub struct Batch {
+    /// `None` if nothing is new.
+    pub json: Option<String>,
+    pub has_more: bool,
+    /// Why the trail cannot be read past this batch.
+    pub error: Option<anyhow::Error>,
+}
+
+#[derive(Serialize)]
+struct Placed {
+    #[serde(flatten)]
+    event: Event<'static>,
+    node: Option<usize>,
+}
+
+#[derive(Serialize)]
+struct Process<'a> {
+    index: usize,
+    parent: Option<usize>,
+    pid: i32,
+    command: &'a str,
+    refused_by: Option<&'a str>,
+    count: u64,
+    changes: u64,
+    connects: u64,
+    refusals: u64,
+}
+
+#[derive(Serialize)]
+struct Message<'a> {
+    events: &'a [Placed],
+    processes: Vec<Process<'a>>,
+}
+
+impl Reader {
+    pub fn new(folder: &Path) -> Self {
+        Self { follower: Follower::new(folder), tree: Tree::default(), parents: Vec::new() }
+    }
+
+    pub fn next_batch(&mut self) -> Batch {
+        let (mut events, mut size, mut error): (Vec<Placed>, usize, _) = (Vec::new(), 0, None);
+        while size < BATCH_SIZE {
+            let Some(event) = self.follower.poll().map_err(|found| error = Some(found)).ok().flatten() else { break };
+            size += self.follower.line().len();
+            events.push(self.place(event));
+        }
+        let touched: BTreeSet<usize> = events.iter().filter_map(|placed| placed.node).collect();
+        let message =
+            Message { events: &events, processes: touched.iter().map(|index| self.process(*index)).collect() };
+        let json = (!events.is_empty()).then(|| serde_json::to_string(&message)).transpose();
+        let json: Option<String> = json.map_err(|found| error = Some(found.into())).ok().flatten();
+        Batch { json, has_more: size >= BATCH_SIZE, error }
+    }
+
+    fn place(&mut self, event: Event<'static>) -> Placed {
+        // The tree puts an event with no action on the node that asked, which is the parent of any new one.
+        let entry = Cow::Owned(Entry { pid: event.entry.pid, ..Entry::default() });
+        let asker: Option<usize> = self.tree.add(&Event { entry, origin: event.origin, ..Event::default() });
+        let node: Option<usize> = self.tree.add(&event);
+        if node == Some(self.parents.len()) {
+            self.parents.push(asker);
+        }
+        Placed { event: Event { prev: None, hash: None, ..event }, node }
+    }
+
+    fn process(&self, index: usize) -> Process<'_> {
+        let node = self.tree.node(index);
+        Process {
+            index,
+            parent: self.parents[index],
+            pid: node.pid,
+            command: &node.command,
+            refused_by: node.refused_by.as_deref(),
+            count: node.count,
+            changes: node.changes,
+            connects: node.connects,
+            refusals: node.refusals,
+        }
+    }
+}
