@@ -1,6 +1,7 @@
 //! Runs the real `supervise` in scratch homes, as root and as an ordinary user.
 
 pub mod agent;
+pub mod browser;
 pub mod guest;
 pub mod internet;
 pub mod model;

@@ -1,0 +1,191 @@
+//! The monitor, and headless Chromium to use it with. Both run in the network of the thread that starts them.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::{Running, Scene, wait_until};
+
+pub const TAB: &str = "\u{e004}";
+pub const ENTER: &str = "\u{e007}";
+pub const ESCAPE: &str = "\u{e00c}";
+pub const END: &str = "\u{e010}";
+pub const HOME: &str = "\u{e011}";
+pub const LEFT: &str = "\u{e012}";
+pub const DOWN: &str = "\u{e015}";
+
+pub struct Reply {
+    pub status: u16,
+    /// In lower case.
+    pub head: String,
+    /// Empty for a stream.
+    pub body: String,
+}
+
+/// One request to a port of loopback, with these headers and no others but the body's length.
+pub fn http(port: u16, method: &str, path: &str, headers: &[String], body: &str) -> std::io::Result<Reply> {
+    let mut stream = TcpStream::connect(("127.0.0.1", port))?;
+    stream.set_read_timeout(Some(Duration::from_secs(90)))?;
+    let headers: String = headers.iter().map(|header| format!("{header}\r\n")).collect();
+    let request = format!("{method} {path} HTTP/1.1\r\n{headers}Content-Length: {}\r\n\r\n{body}", body.len());
+    stream.write_all(request.as_bytes())?;
+    let (mut reader, mut head) = (BufReader::new(stream), String::new());
+    while reader.read_line(&mut head)? > 2 {}
+    let head: String = head.to_lowercase();
+    let length = head.lines().find_map(|line| line.strip_prefix("content-length:")?.trim().parse::<u64>().ok());
+    let mut body = String::new();
+    reader.take(length.unwrap_or(0)).read_to_string(&mut body)?;
+    let status: Option<u16> = head.split(' ').nth(1).and_then(|status| status.parse().ok());
+    Ok(Reply { status: status.ok_or(std::io::ErrorKind::InvalidData)?, head, body })
+}
+
+/// Ended when it is dropped.
+pub struct Monitor {
+    pub url: String,
+    pub port: u16,
+    pub token: String,
+    pub process: Running,
+}
+
+impl Monitor {
+    pub fn start(scene: &Scene) -> Self {
+        Self::start_with(scene, &[])
+    }
+
+    pub fn start_with(scene: &Scene, flags: &[&str]) -> Self {
+        let file = scene.home.join(format!("monitor-{}", fastrand::u64(..)));
+        let script: &str = r#"exec supervise monitor "$@" > "$0" 2>&1"#;
+        let process: Running = scene.start(scene.command("sh").args(["-c", script]).arg(&file).args(flags));
+        let read = || fs::read_to_string(&file).unwrap_or_default();
+        wait_until("the monitor prints its address", || read().contains('\n'));
+        let url: String = read().lines().next().expect("a line").to_owned();
+        let parts = url.strip_prefix("http://127.0.0.1:").and_then(|rest| rest.split_once("/#"));
+        let (port, token) = parts.unwrap_or_else(|| panic!("the monitor did not start: {url}"));
+        Self { port: port.parse().expect("a port"), token: token.to_owned(), url, process }
+    }
+
+    /// What the page gets from `/api/PATH`.
+    #[track_caller]
+    pub fn get(&self, path: &str) -> Value {
+        let headers = [format!("Host: 127.0.0.1:{}", self.port), format!("Authorization: Bearer {}", self.token)];
+        let reply: Reply = http(self.port, "GET", &format!("/api/{path}"), &headers, "").expect("a reply");
+        serde_json::from_str(&reply.body).expect("JSON")
+    }
+}
+
+/// Closed when it is dropped.
+pub struct Browser {
+    driver: Child,
+    port: u16,
+    /// The path of the WebDriver session.
+    session: String,
+    home: TempDir,
+}
+
+impl Browser {
+    /// Returns once the page is connected.
+    pub fn open(monitor: &Monitor) -> Self {
+        let browser = Self::start();
+        browser.visit(&monitor.url);
+        browser.wait_for("#link", "live");
+        browser
+    }
+
+    fn start() -> Self {
+        let home: TempDir = tempfile::tempdir().expect("a scratch folder");
+        let log = home.path().join("log");
+        let mut command = Command::new("chromedriver");
+        command.arg("--port=0").env_clear().env("PATH", std::env::var_os("PATH").unwrap_or_default());
+        command.env("HOME", home.path()).env("TMPDIR", home.path()).env("LANG", "C.UTF-8");
+        command.stdin(Stdio::null()).stderr(Stdio::null()).stdout(File::create(&log).expect("a log"));
+        let driver: Child = command.spawn().expect("chromedriver; install chromium and chromium-driver");
+        let mut browser = Self { driver, port: 0, session: "/session".to_owned(), home };
+        wait_until("chromedriver listens", || {
+            let said: String = fs::read_to_string(&log).expect("the log");
+            assert!(browser.driver.try_wait().expect("wait").is_none(), "chromedriver ended: {said}");
+            let port = said.split_once("successfully on port ").and_then(|(_, rest)| rest.split_once('.'));
+            port.map(|(port, _)| browser.port = port.parse().expect("a port")).is_some()
+        });
+        // With the pipe, Chromium ends when its driver does.
+        let flags: &str = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking \
+            --disable-component-update --disable-sync --disable-dev-shm-usage --no-proxy-server --remote-debugging-pipe \
+            --window-size=1280,900";
+        let mut flags: Vec<String> = flags.split(' ').map(str::to_owned).collect();
+        flags.push("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1".to_owned());
+        flags.push(format!("--user-data-dir={}", browser.home.path().join("profile").display()));
+        flags.extend(nix::unistd::geteuid().is_root().then(|| "--no-sandbox".to_owned()));
+        let made = browser.post("", json!({"capabilities": {"alwaysMatch": {"goog:chromeOptions": {"args": flags}}}}));
+        browser.session = format!("/session/{}", made["sessionId"].as_str().expect("an id"));
+        browser
+    }
+
+    fn send(&self, method: &str, path: &str, body: &str) -> std::io::Result<Reply> {
+        http(self.port, method, &format!("{}{path}", self.session), &[format!("Host: 127.0.0.1:{}", self.port)], body)
+    }
+
+    #[track_caller]
+    fn post(&self, path: &str, body: Value) -> Value {
+        let reply: Reply = self.send("POST", path, &body.to_string()).expect("chromedriver answers");
+        assert_eq!(reply.status, 200, "{path} {body}: {}", reply.body);
+        serde_json::from_str::<Value>(&reply.body).expect("JSON")["value"].take()
+    }
+
+    pub fn visit(&self, url: &str) {
+        self.post("/url", json!({"url": url}));
+    }
+
+    /// The value of a JavaScript expression in the page.
+    #[track_caller]
+    pub fn eval(&self, expression: &str) -> Value {
+        self.post("/execute/sync", json!({"script": format!("return {expression}"), "args": []}))
+    }
+
+    /// The text of the elements that match and are in view, a line for each.
+    pub fn text(&self, selector: &str) -> String {
+        let all = format!("[...document.querySelectorAll({})]", json!(selector));
+        let found = self.eval(&format!("{all}.filter(e => e.checkVisibility()).map(e => e.textContent).join('\\n')"));
+        found.as_str().expect("text").to_owned()
+    }
+
+    #[track_caller]
+    pub fn wait_for(&self, selector: &str, part: &str) {
+        wait_until(&format!("{selector} shows {part:?}"), || self.text(selector).contains(part));
+    }
+
+    #[track_caller]
+    pub fn wait_until(&self, expression: &str) {
+        wait_until(expression, || self.eval(expression) == true);
+    }
+
+    /// Presses each key in turn, wherever the focus is.
+    pub fn press(&self, keys: &str) {
+        let stroke = |key: char| ["keyDown", "keyUp"].map(|kind| json!({"type": kind, "value": key}));
+        let actions: Vec<Value> = keys.chars().flat_map(stroke).collect();
+        self.post("/actions", json!({"actions": [{"type": "key", "id": "keyboard", "actions": actions}]}));
+    }
+
+    /// Waits for a question, clicks the button with this label, and returns the question's text as it was shown.
+    #[track_caller]
+    pub fn answer(&self, label: &str) -> String {
+        let find =
+            format!("[...document.querySelectorAll('#choices :enabled')].find(e => e.textContent == {})", json!(label));
+        self.wait_until(&format!("{find} !== undefined"));
+        let (shown, button) = (self.text("#fields > *"), self.eval(&find));
+        let id = button.as_object().and_then(|reference| reference.values().next()?.as_str()).expect("a button");
+        self.post(&format!("/element/{id}/click"), json!({}));
+        self.wait_for("#outcome", &format!("{label}: "));
+        shown
+    }
+}
+
+impl Drop for Browser {
+    fn drop(&mut self) {
+        let _ = self.send("DELETE", "", "");
+        let _ = self.driver.kill().and_then(|()| self.driver.wait());
+    }
+}
