@@ -54,12 +54,19 @@ function detail(event) {
   byId("details").hidden = false;
 }
 
+/** A question, its answer and the call each have an event, which must not count thrice. @param {Event} event */
+function outcome(event) {
+  if (event.quiet || event.action === "approval") return undefined;
+  if (event.action === "review") return "review";
+  return event.reason === undefined ? "allow" : "block";
+}
+
 /** @returns {(event: Row) => boolean} */
 function filter() {
   const words = field("search").value.toLowerCase().split(" ").filter(Boolean);
   const [verdict, action] = [field("verdict").value, field("action").value];
   return (event) =>
-    (!verdict || event.verdict === verdict) &&
+    (!verdict || event.verdict === verdict || (verdict === "refused" && event.reason !== undefined)) &&
     (!action || event.action === action) &&
     (!scope || event.node === scope.index) &&
     words.every((word) => event.text.includes(word));
@@ -70,7 +77,7 @@ const summarise = oncePerFrame(() => {
   write(byId("count"), `${shown}${dropped ? "the last " : ""}${count(all.length, "event")}`);
   list.element.dataset.empty = all.length ? "No decision passes the filters." : "The trail is empty, or has expired.";
   /** @type {[keyof totals, string][]} */
-  const labels = [["allow", "allowed"], ["review", "reviewed"], ["block", "blocked"]];
+  const labels = [["allow", "allowed"], ["review", "asked"], ["block", "refused"]];
   byId("totals").replaceChildren(
     ...labels.map(([verdict, label]) =>
       make("span", totals[verdict] ? verdict : "", [make("b", "", totals[verdict].toLocaleString()), make("span", "dim", label)]),
@@ -108,7 +115,8 @@ export function add(events) {
     const added = Object.assign(event, { at: Date.parse(event.time), text });
     all.push(added);
     if (passes(added)) list.items.push(added);
-    if (!event.quiet) totals[/** @type {keyof totals} */ (event.verdict)] += event.repeats ?? 1;
+    const kind = outcome(event);
+    if (kind) totals[kind] += event.repeats ?? 1;
     if (!actions.has(event.action)) byId("action").append(make("option", "", event.action));
     actions.add(event.action);
   }

@@ -112,10 +112,12 @@ export class List {
       });
     });
     this.#rows.style.top = `${first * options.height}px`;
-    // Rows that stay as they are keep a selection and a double click.
+    // Rows that stay as they are need no new layout, and keep a double click.
     const present = this.#rows.children;
-    if (present.length !== rows.length) this.#rows.replaceChildren(...rows);
-    else rows.forEach((row, offset) => row.isEqualNode(present[offset]) || present[offset].replaceWith(row));
+    for (const old of [...present]) {
+      if (!old.isEqualNode(rows[Number(old.ariaPosInSet) - 1 - first] ?? null)) old.remove();
+    }
+    rows.forEach((row, offset) => present[offset]?.id === row.id || this.#rows.insertBefore(row, present[offset] ?? null));
     element.setAttribute("aria-activedescendant", rows[this.cursor - first]?.id ?? "");
   }
 }

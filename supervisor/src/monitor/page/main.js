@@ -76,14 +76,14 @@ function open(id) {
       clear();
     },
     lost(isRefused) {
-      link("disconnected");
+      link("offline");
       trouble(
         isRefused
           ? "This page has no valid token. Open the whole address that `supervise monitor` printed."
           : "The monitor does not answer, so this page is out of date and shows no questions. Trying again…",
       );
       ask([]);
-      document.title = "supervise (disconnected)";
+      document.title = "supervise (offline)";
     },
     message(name, data) {
       if (name === "sessions") list(data);
