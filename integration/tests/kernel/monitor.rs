@@ -186,6 +186,11 @@ fn a_force_push_is_denied_with_a_click_in_a_network_of_loopback_alone() {
     assert_eq!(published(&scene), "old");
     browser.wait_until("document.title == 'supervise'");
     browser.wait_for("#decisions .block", "force-push");
+    browser.wait_for("#totals", "1asked1refused");
+    browser.press(&format!("/{TAB}refused"));
+    browser.wait_until("document.querySelector('#verdict').value == 'refused'");
+    browser.wait_until("document.querySelector('#decisions .allow') === null");
+    browser.wait_for("#decisions", "git push -f");
 
     let port: String = monitor.port.to_string();
     drop(monitor);
