@@ -1,5 +1,6 @@
 use serde_json::{Value, json};
 use supervise_integration::agent::{self, DUMMY_KEY};
+use supervise_integration::browser::{Browser, Monitor};
 use supervise_integration::model::{LAST_WORDS, Model};
 use supervise_integration::terminal::{PROMPT, Terminal};
 use supervise_integration::*;
@@ -163,6 +164,40 @@ fn claude_is_usable_in_a_terminal() {
     terminal.wait_for("created  made.txt");
     terminal.wait_for(PROMPT);
     assert_eq!(scene.refusals(), [""; 0], "{}", terminal.screen());
+}
+
+#[test]
+fn claudes_screen_stays_intact_while_a_force_push_is_denied_from_the_browser() {
+    let Some(scene) = claude_project() else { return };
+    scene.plain("git init -q --bare ../remote.git; git remote add origin ../remote.git; git push -qu origin main; git commit -q --amend -m other").ok();
+    let model = Model::start(vec![("Bash", json!({"command": "git push --force"}))]);
+    let url = format!("http://127.0.0.1:{}", model.port);
+    let monitor = Monitor::start(&scene);
+    let browser = Browser::open(&monitor);
+    let terminal = Terminal::open(&scene, &[("ANTHROPIC_API_KEY", DUMMY_KEY), ("ANTHROPIC_BASE_URL", &url)]);
+    terminal.enter("clear; supervise --write ../remote.git -- claude --dangerously-skip-permissions");
+    terminal.wait_for("bypass permissions on");
+    terminal.type_text("push it");
+    terminal.wait_for("push it");
+    terminal.press("Enter");
+
+    scene.question();
+    terminal.type_text("typed while it waits");
+    terminal.wait_for("typed while it waits");
+    let screen = terminal.screen();
+    let rules = screen
+        .lines()
+        .filter(|line| line.chars().all(|character| character == '─') && line.chars().count() == 120)
+        .count();
+    assert!(rules == 2 && !screen.contains("supervise:") && !screen.contains("force-push"), "{screen}");
+    let shown = browser.answer("Deny");
+    assert!(shown.contains("git push --force") && shown.contains("1 commit that origin/main has"), "{shown}");
+
+    terminal.wait_for(LAST_WORDS);
+    let told = &model.results()[0];
+    assert!(told.contains("by rule force-push") && told.contains("denied it (browser)"), "{told}");
+    scene.plain("git -C ../remote.git log --format=%s").prints("first\n");
+    assert!(terminal.screen().contains("typed while it waits"));
 }
 
 #[test]

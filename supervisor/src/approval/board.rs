@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -13,6 +13,8 @@ use crate::state::{self, Places};
 use crate::{files, text};
 
 const MAX_SIZE: u64 = 1 << 20;
+/// An answer outlasts its question, so that a later one still finds its place taken.
+const KEPT: Duration = Duration::from_secs(600);
 
 #[derive(Serialize, Deserialize)]
 struct Left {
@@ -46,6 +48,7 @@ pub(super) struct Posted {
 impl Posted {
     pub fn new(places: &Places, question: &Question) -> io::Result<Self> {
         state::private_folder(&folder(places))?;
+        sweep(&folder(places));
         let path = folder(places).join(&question.id).with_extension("json");
         Ok(Self { _lock: place(&path, question)?, path })
     }
@@ -67,18 +70,24 @@ impl Posted {
 
 impl Drop for Posted {
     fn drop(&mut self) {
-        remove(&self.path);
+        let _ = fs::remove_file(&self.path);
     }
 }
 
-fn remove(question: &Path) {
-    let _ = fs::remove_file(question);
-    let _ = fs::remove_file(question.with_extension("answer"));
+fn sweep(folder: &Path) {
+    let is_old = |path: &Path| {
+        path.metadata().and_then(|file| file.modified()).is_ok_and(|time| time.elapsed().is_ok_and(|age| age > KEPT))
+    };
+    for entry in files::list(folder).unwrap_or_default() {
+        if !entry.path.with_extension("json").exists() && is_old(&entry.path) {
+            let _ = fs::remove_file(entry.path);
+        }
+    }
 }
 
 fn open_question(path: &Path) -> Option<Question> {
     if File::open(path).ok()?.try_lock_shared().is_ok() {
-        remove(path);
+        let _ = fs::remove_file(path);
         return None;
     }
     read::<Question>(path).filter(|question| question.v == VERSION && !path.with_extension("answer").exists())
@@ -104,24 +113,17 @@ pub fn find(places: &Places, id: &str) -> anyhow::Result<Question> {
     })
 }
 
-/// Fails unless this answer is the one that counts. It waits a moment for the session to take it.
+/// Fails unless this answer is the one that counts.
 pub fn answer(places: &Places, id: &str, answer: Answer) -> anyhow::Result<Question> {
-    const PATIENCE: Duration = Duration::from_secs(2);
     let question = find(places, id)?;
-    ensure!(!question.remote_only, "the machine's policy takes answers from the remote approver alone");
+    ensure!(
+        !question.remote_only,
+        "this session is headless, or the machine's policy takes answers from the remote approver alone"
+    );
     let path = folder(places).join(id).with_extension("json");
     match place(&path.with_extension("answer"), &Left { v: VERSION, answer }) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => bail!("another answer to {id} came first"),
         result => drop(result.context("cannot leave the answer")?),
-    }
-    let start = Instant::now();
-    while path.exists() && start.elapsed() < PATIENCE {
-        std::thread::sleep(Duration::from_millis(10));
-    }
-    // The session removes an answer that it has taken, right after the question.
-    std::thread::sleep(Duration::from_millis(20));
-    if !path.exists() && fs::remove_file(path.with_extension("answer")).is_ok() {
-        bail!("another answer to {id} came first");
     }
     Ok(question)
 }
