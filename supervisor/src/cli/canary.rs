@@ -40,7 +40,17 @@ impl Canary {
                     workspace = scratch.path().canonicalize()?;
                 }
                 let Self { policy: PolicyFlags { options, .. }, audit, flags, .. } = self;
-                (session::run_canary(&Request { places, workspace: &workspace, options, audit, flags })?, false)
+                (
+                    session::run_canary(&Request {
+                        places,
+                        workspace: &workspace,
+                        options,
+                        audit,
+                        flags,
+                        beside: None,
+                    })?,
+                    false,
+                )
             }
         };
         let out = &mut io::stdout().lock();

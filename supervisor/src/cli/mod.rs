@@ -1,5 +1,6 @@
 //! The command line.
 
+mod apply;
 mod approve;
 mod approver;
 mod audit;
@@ -9,6 +10,7 @@ mod check;
 mod diff;
 mod doctor;
 mod manual;
+mod mcp;
 mod monitor;
 mod profile;
 mod sessions;
@@ -53,6 +55,11 @@ struct Cli {
     audit: crate::audit::Options,
     #[command(flatten)]
     flags: session::Flags,
+    #[command(flatten)]
+    container: crate::container::Flags,
+    /// Run in a copy of the workspace; `supervise apply` lands the changes
+    #[arg(long)]
+    stage: bool,
     /// The command to run, after `--`
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
@@ -64,6 +71,10 @@ enum Task {
     Sessions(sessions::Sessions),
     /// Show what a session changed
     Diff(diff::Diff),
+    /// Judge the changes of a staged session, and land those that are allowed
+    Apply(apply::Apply),
+    /// Stand between an MCP client and a server, and confine the server
+    Mcp(Box<mcp::Mcp>),
     #[command(flatten)]
     Audit(audit::AuditTask),
     /// List the recent refusals, each with its rule and how to permit it
@@ -208,11 +219,14 @@ pub fn main() -> ExitCode {
 }
 
 fn run(cli: &Cli) -> anyhow::Result<u8> {
+    crate::container::enter(&cli.container, cli.subcommand.is_none())?;
     let places = Places::find()?;
     let store = || crate::profile::limits(&places).map(|limits| Store { places: places.clone(), limits });
     match &cli.subcommand {
         Some(Task::Sessions(sessions)) => sessions.run(&places).map(|()| 0),
         Some(Task::Diff(diff)) => diff.run(&places),
+        Some(Task::Apply(apply)) => apply.run(&places),
+        Some(Task::Mcp(mcp)) => mcp.run(&places),
         Some(Task::Gc) => undo::gc(&store()?),
         Some(Task::Audit(task)) => task.run(&places),
         Some(Task::Undo(undo)) => undo.run(&store()?),
@@ -227,15 +241,16 @@ fn run(cli: &Cli) -> anyhow::Result<u8> {
         Some(Task::Doctor(doctor)) => doctor.run(&places),
         Some(Task::Profile(task)) => task.run(&places).map(|()| 0),
         Some(Task::Trust(trust)) => trust.run(&places).map(|()| 0),
-        None => session::run(
-            &Request {
+        None => {
+            let request = Request {
                 places: &places,
                 workspace: &cli.policy.workspace.find(&places)?,
                 options: &cli.policy.options,
                 audit: &cli.audit,
                 flags: &cli.flags,
-            },
-            &cli.command,
-        ),
+                beside: None,
+            };
+            if cli.stage { crate::stage::run(&request, &cli.command) } else { session::run(&request, &cli.command) }
+        }
     }
 }

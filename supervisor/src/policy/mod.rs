@@ -7,6 +7,7 @@ pub mod files;
 pub mod git_config;
 pub mod hosts;
 pub mod interpreters;
+pub mod landing;
 pub mod mixed;
 pub mod path_set;
 pub mod pipes;

@@ -72,6 +72,9 @@ pub struct Document {
     pub undo: Undo,
     pub approval: crate::approval::Settings,
     pub audit: crate::audit::Settings,
+    pub limits: crate::session::limits::Settings,
+    pub rollout: crate::session::rollout::Settings,
+    pub stage: crate::stage::Settings,
     /// By program: the flags that take a value, so that the value is not read as a flag or a path.
     pub value_flags: BTreeMap<String, Vec<String>>,
     pub file_rule: Vec<FileRule>,

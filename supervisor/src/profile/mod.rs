@@ -63,6 +63,9 @@ pub struct Options {
     /// Add a set of rules, such as `aws` or `postgres`
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     pub shield: Vec<String>,
+    /// The real workspace, if the session runs in a staged copy of it.
+    #[arg(skip)]
+    pub origin: Option<PathBuf>,
 }
 
 /// Where and for what a policy is made. All paths but `program` are real.
@@ -94,6 +97,8 @@ pub struct Profile {
     /// To put before the command's own.
     pub arguments: Vec<String>,
     pub notices: Vec<String>,
+    /// Every file that was read, in order.
+    pub documents: Vec<Source>,
     /// For `profile show`: each file, and each grant as it was written.
     pub sources: Vec<(String, Layer)>,
     pub grants: Vec<(&'static str, String, Layer)>,
@@ -167,6 +172,7 @@ impl Profile {
                 .notices
                 .push(format!("what {} grants is ignored until you read it and run `supervise trust`", project::FILE));
         }
+        profile.documents = sources.list;
         Ok(profile)
     }
 

@@ -1,12 +1,15 @@
 //! One `supervise -- COMMAND`, from its start to its summary.
 
 mod command;
+pub mod limits;
 mod record;
+pub mod rollout;
 mod run;
 mod setup;
 mod signals;
 mod summary;
 pub mod tasks;
+mod terms;
 mod tracer;
 mod untold;
 mod witness;
@@ -43,6 +46,7 @@ pub struct Session {
     pub tasks: Mutex<Tasks>,
     pub network: Network,
     pub approvals: Approvals,
+    pub terms: terms::Terms,
     pub untold: untold::Untold,
     pub witness: Option<witness::Witness>,
     /// Held while a call is answered. A stop of the supervisor in mid-answer would lose the result.

@@ -18,7 +18,7 @@ use nix::unistd::Pid;
 use super::command::Command;
 use super::setup::{Place, Start, set_up};
 use super::tasks::Image;
-use super::{FAILED, record, say, signals, summary, tracer};
+use super::{FAILED, Session, record, say, signals, summary, tracer};
 use crate::broker::Service;
 use crate::canary::Report;
 use crate::confine::Reads;
@@ -58,7 +58,11 @@ pub struct Request<'a> {
     pub options: &'a Options,
     pub audit: &'a audit::Options,
     pub flags: &'a Flags,
+    pub beside: Option<Beside<'a>>,
 }
+
+/// Runs outside Landlock once the first process is let go. The session is closed only after it returns.
+pub type Beside<'a> = &'a dyn Fn(&Arc<Session>, Pid);
 
 struct Ending {
     canary: Report,
@@ -126,6 +130,7 @@ fn supervise(request: &Request<'_>, command: Option<Command>) -> anyhow::Result<
             let remembered = place.settings.iter().try_for_each(|settings| settings.remember());
             remembered
                 .unwrap_or_else(|error| say(&format!("cannot remember the settings for the next session: {error}")));
+            request.beside.iter().for_each(|beside| beside(&place.session, root));
         }
         tracer.join()
     });

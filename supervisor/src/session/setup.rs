@@ -105,6 +105,7 @@ pub fn set_up(request: &Request<'_>, mut command: Option<Command>) -> anyhow::Re
     check_enforceable(request, &profile.policy.files)?;
     // One that cannot be made is a grant of a missing path, which weakens nothing.
     profile.create.iter().for_each(|folder| _ = nix::unistd::mkdir(folder, nix::sys::stat::Mode::S_IRWXU));
+    let terms = super::terms::Terms::new(request, &mut profile)?;
     announce(request, &profile);
 
     command.iter_mut().for_each(|command| command.put_first(profile.arguments.clone()));
@@ -138,6 +139,7 @@ pub fn set_up(request: &Request<'_>, mut command: Option<Command>) -> anyhow::Re
         tasks: Mutex::default(),
         network,
         approvals,
+        terms,
         untold: Default::default(),
         witness,
         answering: Mutex::default(),

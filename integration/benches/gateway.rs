@@ -1,0 +1,3 @@
+//! What the MCP gateway adds to a call.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! Which staged changes may land in the real workspace.

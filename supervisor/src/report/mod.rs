@@ -1,0 +1,1 @@
+//! What a pipeline is told of a session.
