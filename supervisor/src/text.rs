@@ -39,8 +39,10 @@ pub fn visible(bytes: &[u8]) -> String {
 
 /// Characters that reorder, hide or break the text around them.
 fn is_invisible(character: char) -> bool {
-    matches!(character, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}'
-        | '\u{2060}'..='\u{2069}' | '\u{feff}' | '\u{e0000}'..='\u{e007f}')
+    matches!(character, '\u{ad}' | '\u{34f}' | '\u{61c}' | '\u{115f}' | '\u{1160}' | '\u{17b4}' | '\u{17b5}'
+        | '\u{180b}'..='\u{180f}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{206f}'
+        | '\u{3164}' | '\u{fe00}'..='\u{fe0f}' | '\u{feff}' | '\u{ffa0}' | '\u{fff0}'..='\u{fffb}'
+        | '\u{1bca0}'..='\u{1bca3}' | '\u{1d173}'..='\u{1d17a}' | '\u{e0000}'..='\u{e0fff}')
 }
 
 pub fn path(path: &Path) -> String {
@@ -92,6 +94,7 @@ mod tests {
     fn terminal_controls_and_bidirectional_marks_are_shown() {
         let shown = escape("a\x1b[2J\n\u{202e}é".as_bytes());
         assert_eq!(shown, r"a\u{1b}[2J\n\u{202e}é");
+        assert_eq!(escape("a\u{ad}\u{3164}\u{fe0f}".as_bytes()), r"a\u{ad}\u{3164}\u{fe0f}");
         assert_eq!(escape(b"\xff\x9b"), r"\xff\x9b");
     }
 

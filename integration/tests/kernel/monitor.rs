@@ -107,6 +107,10 @@ fn no_grant_lets_a_session_reach_the_monitor_or_run_one() {
             assert!(scene.refusals().contains(&"self-protection".to_owned()), "{ran}");
         }
         scene.plain(&format!("curl -fsS http://127.0.0.1:{}/", monitor.port)).ok().says("<!doctype html>");
+        let listen = |port: u16| format!("python3 -c 'import socket as s; s.create_server((\"127.0.0.2\", {port}))'");
+        scene.plain(&listen(monitor.port)).ok();
+        scene.supervised(&[], &listen(other.port)).ok();
+        scene.supervised(&[], &listen(monitor.port)).failed().says("rule self-protection");
         scene.supervised(&[], "supervise monitor").exits(125).says("a session cannot run the monitor");
         scene.cli(&["monitor", "--port", &monitor.port.to_string()]).exits(125).says("cannot listen");
     });

@@ -1,5 +1,6 @@
 //! Making, binding and listening. A session never holds a socket on which a send can name a destination.
 
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
@@ -9,7 +10,8 @@ use nix::errno::Errno;
 use nix::fcntl::AT_FDCWD;
 use nix::sys::socket::sockopt::BindToDevice;
 use nix::sys::socket::{
-    AddressFamily, SockFlag, SockType, SockaddrStorage, UnixAddr, getsockname, getsockopt, setsockopt, socketpair,
+    AddressFamily, Shutdown, SockFlag, SockType, SockaddrStorage, UnixAddr, getsockname, getsockopt, setsockopt,
+    shutdown, socketpair,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -17,10 +19,10 @@ use super::call::Call;
 use super::copies::Copies;
 use super::{Broker, DONE, Outcome, Reply};
 use crate::paths;
-use crate::policy::Rule;
-use crate::policy::files::Access;
+use crate::policy::files::{Access, SELF_PROTECTION};
 use crate::policy::programs::any_named;
 use crate::policy::rule::Permit;
+use crate::policy::{Rule, hosts};
 use crate::session::Session;
 use crate::sys::{fs, process, socket};
 
@@ -184,10 +186,24 @@ impl Broker {
             // A server that the network can reach would send to hosts that nobody granted.
             setsockopt(socket, BindToDevice, &"lo".into())?;
         }
+        refuse_channel_port(call, socket)?;
         socket::listen(socket, call.int(1))?;
+        // A socket that was not bound has got its port only now.
+        refuse_channel_port(call, socket).inspect_err(|_| _ = shutdown(socket.as_raw_fd(), Shutdown::Both))?;
         call.session.network.listeners.add(inode);
         self.sockets.copies.iter().for_each(|copies| copies.release(inode));
         Ok(DONE)
+    }
+}
+
+/// A browser that means the monitor or the approver would hand its token to the session, as on `[::1]`.
+fn refuse_channel_port(call: &Call<'_>, socket: &OwnedFd) -> Outcome<()> {
+    let Some(bound) = socket::ip_address(&getsockname::<SockaddrStorage>(socket.as_raw_fd())?) else { return Ok(()) };
+    let (session, loopback) = (call.session, SocketAddr::from((Ipv4Addr::LOCALHOST, bound.port())));
+    let is_monitor = !session.network.listeners.amend((&hosts::GRANTED).into(), loopback)?.allows();
+    match is_monitor || session.policy.network.is_own_local_port(bound.port()) {
+        true => Err(call.refuse("connect", format!("listening on {bound}"), &SELF_PROTECTION, Errno::EADDRINUSE)),
+        false => Ok(()),
     }
 }
 

@@ -88,11 +88,11 @@ impl Names {
 
     /// What the session reads in place of `path`.
     pub fn substitute(&self, path: &Path, policy: &NetworkPolicy) -> Option<String> {
-        if path.as_os_str() == self.resolver_file {
+        if path.as_os_str() == self.resolver_file.as_os_str() {
             // Over TCP, so that the broker can answer. The search list applies when the supervisor resolves.
             return Some(format!("{}\n# Added by supervise\nsearch .\noptions use-vc\n", read(path).trim_end()));
         }
-        (path.as_os_str() == self.hosts_file).then(|| self.hosts(&read(path), policy))?
+        (path.as_os_str() == self.hosts_file.as_os_str()).then(|| self.hosts(&read(path), policy))?
     }
 
     /// musl asks DNS over UDP alone, so the names that are spelled out are listed here too.

@@ -287,6 +287,12 @@ impl NetworkPolicy {
         self.rules.first_match(matches, || self.by_grants(fits)).into()
     }
 
+    /// Whether the approver is on this machine, at this port.
+    pub fn is_own_local_port(&self, port: u16) -> bool {
+        let local = ["127.0.0.1", "[::1]", "localhost"].map(|host| format!("{host}:{port}").parse::<Destination>());
+        local.iter().flatten().any(|destination| self.own.iter().any(|own| own.matches(destination)))
+    }
+
     /// For a connection of the agent's own.
     pub fn hush<'p>(&self, verdict: Verdict<'p>, destination: &Destination) -> Verdict<'p> {
         let is_probe = lacks_grant(verdict.rule) && self.background.iter().any(|pattern| pattern.matches(destination));

@@ -113,7 +113,12 @@ fn key(formats: &[Format], text: &[u8]) -> Option<(usize, &'static str)> {
 fn pem_body(text: &[u8]) -> Option<Range<usize>> {
     const LINE: usize = 40;
     const MAX_HEADERS: usize = 200;
-    let line = |at: usize| run(&text[at..], |byte| byte.is_ascii_alphanumeric() || b"+/=".contains(&byte));
+    // A path is made of the same characters, and can be padded with slashes.
+    let is_path = |line: &[u8]| line.iter().filter(|byte| byte.is_ascii_uppercase()).count() < line.len() / 20;
+    let line = |at: usize| {
+        let length = run(&text[at..], |byte| byte.is_ascii_alphanumeric() || b"+/=".contains(&byte));
+        if length >= LINE && is_path(&text[at..at + length]) { 0 } else { length }
+    };
     let after_break = |mut at: usize| loop {
         match text[at..] {
             [b'\n' | b'\r' | b' ', ..] => at += 1,

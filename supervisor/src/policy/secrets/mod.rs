@@ -163,6 +163,8 @@ mod tests {
             let expected = format!("-----BEGIN EC PRIVATE KEY-----{start}[redacted private key]{gap}-----END EC");
             assert_eq!(redact(&Scanner::default(), &key), expected);
         }
+        let padded = format!(": PRIVATE KEY-----; rm -r /home{}Someone/source", "/".repeat(40));
+        assert_eq!(redact(&Scanner::default(), &padded), padded);
         let hiding = format!("echo PRIVATE KEY----- {line}\nrm -rf src\n-----END");
         assert!(redact(&Scanner::default(), &hiding).contains("\nrm -rf src\n"));
     }
