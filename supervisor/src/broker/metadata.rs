@@ -5,8 +5,7 @@ use std::sync::atomic::Ordering;
 
 use libc::{AT_EMPTY_PATH, AT_FDCWD as CWD, AT_SYMLINK_NOFOLLOW};
 use nix::errno::Errno;
-use nix::fcntl::{AT_FDCWD, AtFlags, OFlag};
-use nix::sys::stat::{UtimensatFlags, utimensat};
+use nix::fcntl::{AtFlags, OFlag};
 use nix::sys::time::TimeSpec;
 use nix::unistd::{Gid, Uid, fchownat};
 
@@ -65,9 +64,7 @@ impl Change {
             Self::Owner(user, group) => {
                 fchownat(handle, "", Some(Uid::from_raw(user)), Some(Gid::from_raw(group)), AtFlags::AT_EMPTY_PATH)
             }
-            Self::Times([accessed, modified]) => {
-                utimensat(AT_FDCWD, &fs::handle_path(handle), &accessed, &modified, UtimensatFlags::FollowSymlink)
-            }
+            Self::Times(times) => fs::set_times(handle, times),
             Self::SetAttribute(name, value, flags) => fs::set_attribute(handle, &name, &value, flags),
             Self::RemoveAttribute(name) => fs::remove_attribute(handle, &name),
         }
@@ -76,7 +73,13 @@ impl Change {
 
 impl Broker {
     pub(super) fn change_metadata(&mut self, call: &Call<'_>) -> Outcome {
-        let (node, first) = self.subject(call)?;
+        // The kernel does not even look for the file then.
+        let omits = |[_, accessed, _, modified]: [i64; 4]| [accessed, modified] == [libc::UTIME_OMIT; 2];
+        let subject = self.subject(call);
+        if subject.is_err() && call.name == "utimensat" && call.words(call.word(2)).is_ok_and(omits) {
+            return Ok(DONE);
+        }
+        let (node, first) = subject?;
         let change = Change::read(call, first)?;
         let is_times = matches!(change, Change::Times(_));
         if let Change::Mode(mode) = change

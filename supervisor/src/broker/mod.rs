@@ -65,6 +65,8 @@ enum Reply {
     /// Lets the caller's own call run. Sound only if the verdict read none of its memory, or is checked again.
     Proceed,
     Later(Job),
+    /// The handler has answered.
+    Sent,
 }
 
 /// Why a call has no reply yet, or fails.
@@ -249,6 +251,7 @@ impl Service {
                 .inject(note.id, fd.as_fd(), cloexec)
                 .or_else(|error| self.listener.fail(note.id, error as i32)),
             Ok(Reply::Proceed) => self.listener.proceed(note.id),
+            Ok(Reply::Sent) => Ok(()),
             Ok(Reply::Later(_)) => self.listener.fail(note.id, libc::EIO),
             Err(errno) => self.listener.fail(note.id, errno),
         };

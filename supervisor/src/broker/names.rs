@@ -187,5 +187,8 @@ impl Broker {
     pub(super) fn removed(&mut self, node: &Node) {
         self.origins.unlinked(&node.stat);
         self.links.unlinked(node);
+        if node.stat.links <= 1 || node.stat.is_dir() {
+            self.recorder.forget(node.stat.id);
+        }
     }
 }

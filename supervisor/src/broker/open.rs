@@ -1,7 +1,7 @@
 //! `open`, `creat` and `truncate`.
 
 use std::fs::File;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -9,6 +9,7 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl, openat};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::stat::Mode;
+use nix::unistd::{UnlinkatFlags, ftruncate, unlinkat};
 
 use super::call::Call;
 use super::resolve::{Found, Node, Place};
@@ -40,7 +41,10 @@ impl Broker {
         };
         let (flags, mode) = (OFlag::from_bits_retain(flags), mode as u32);
         let creating = flags.contains(OFlag::O_CREAT);
-        if creating && flags.contains(OFlag::O_DIRECTORY) {
+        let is_nameless = flags.intersects(OFlag::O_TMPFILE - OFlag::O_DIRECTORY);
+        if creating && flags.contains(OFlag::O_DIRECTORY)
+            || is_nameless && !(flags.contains(OFlag::O_DIRECTORY) && flags.intersects(OFlag::O_ACCMODE))
+        {
             return Err(Errno::EINVAL.into());
         }
         if creating && name.ends_with(b"/") {
@@ -72,7 +76,25 @@ impl Broker {
             return self.create_mixed(call, place, flags, mode);
         }
         self.prepare(call, &place.path, None, Access::Write)?;
-        Ok(descriptor(self.create_file(call, place, flags, mode)?, flags))
+        let file = self.create_file(call, place, flags, mode)?;
+        let _answering = call.session.answering.lock();
+        let sent = call.listener.inject(call.note.id, file.as_fd(), flags.contains(OFlag::O_CLOEXEC));
+        // Natively, a caller with no free descriptor makes no file.
+        if sent == Err(Errno::EMFILE) {
+            let at = place.clone();
+            self.outside.run(&[&place.path], move || unlinkat(&at.folder, at.name(), UnlinkatFlags::NoRemoveDir))?;
+        }
+        Ok(sent.map(|()| Reply::Sent)?)
+    }
+
+    /// Empties the file only once the caller is known to have a free descriptor.
+    fn open_emptying(&self, call: &Call<'_>, node: &Node, flags: OFlag) -> Outcome {
+        let handle = node.handle.clone();
+        let file = self.outside.run(&[&node.path], move || fs::reopen(handle, flags - OFlag::O_TRUNC))?;
+        let _answering = call.session.answering.lock();
+        let number = call.listener.add(call.note.id, file.as_fd(), flags.contains(OFlag::O_CLOEXEC))?;
+        ftruncate(&file, 0)?;
+        Ok(Reply::Value(number.into()))
     }
 
     pub(super) fn create_file(
@@ -128,6 +150,9 @@ impl Broker {
             return self.rewrite_mixed(call, node, flags);
         } else {
             self.prepare_write(call, node)?;
+            if flags.contains(OFlag::O_TRUNC) && access != OFlag::O_RDONLY && node.stat.size > 0 {
+                return self.open_emptying(call, node, flags);
+            }
         }
         let handle = node.handle.clone();
         if node.stat.kind() == libc::S_IFIFO && node.path.is_absolute() && !flags.contains(OFlag::O_NONBLOCK) {

@@ -61,7 +61,7 @@ impl Node {
     fn behind(folder: impl AsFd, link: &Path) -> nix::Result<Self> {
         let handle = nix::fcntl::openat(folder, link, OFlag::O_PATH | OFlag::O_CLOEXEC, nix::sys::stat::Mode::empty())?;
         // Asked of our own handle, since the caller's descriptor may already be another file.
-        let path = PathBuf::from(nix::fcntl::readlink(&fs::handle_path(&handle))?);
+        let path = fs::name_of(&handle)?;
         let mut node = Self::new(handle, path)?;
         if let Some(former) = paths::bytes(&node.path).strip_suffix(DELETED)
             && !fs::stat_at(AT_FDCWD, &node.path).is_ok_and(|named| named.id == node.stat.id)
@@ -153,10 +153,14 @@ impl Procfs {
     /// The place of a name that is to be made, removed or moved. `.`, `..` and `/` have none, and give `no_place`.
     pub fn place(&self, call: &Call<'_>, from: i32, name: &[u8], no_place: Errno) -> Outcome<Place> {
         let (folder, last, slash) = split_last(name);
-        if matches!(last, b"" | b"." | b"..") {
+        if last.is_empty() {
             return Err(if name.is_empty() { Errno::ENOENT } else { no_place }.into());
         }
-        let folder = self.lookup(call, from, if folder.is_empty() { b"." } else { folder }, true)?;
+        // With the dot, a folder that may not be searched fails here, as it does natively.
+        let folder = self.lookup(call, from, &[folder, b"."].concat(), true)?;
+        if matches!(last, b"." | b"..") {
+            return Err(no_place.into());
+        }
         match (folder.stat.is_dir(), folder.unlinked) {
             (false, _) => Err(Errno::ENOTDIR.into()),
             (_, true) => Err(Errno::ENOENT.into()),

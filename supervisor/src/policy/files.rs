@@ -214,7 +214,7 @@ impl FilePolicy {
         if own(&self.hidden) || !reading && own(&self.frozen) {
             return (&SELF_PROTECTION).into();
         }
-        if path.as_os_str() == self.canary && matches!(access, Access::Write) {
+        if path.as_os_str() == self.canary.as_os_str() && matches!(access, Access::Write) {
             return (&GRANTED).into();
         }
         if uproot && self.write.reaches_into(path)

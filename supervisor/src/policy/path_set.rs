@@ -143,8 +143,13 @@ impl PathSet {
         self.below(path, tree).is_some_and(|rest| !self.exact || rest.is_empty())
     }
 
+    #[inline]
     fn below<'a>(&self, path: &'a Path, root: &Path) -> Option<&'a [u8]> {
-        let start = paths::bytes(path).get(..paths::bytes(root).len())?;
+        let (start, rest) = paths::bytes(path).split_at_checked(paths::bytes(root).len())?;
+        // Most roots share their start with the path, and are told apart by its end.
+        if start.len() > 1 && rest.first().is_some_and(|&byte| byte != b'/') {
+            return None;
+        }
         if self.refuses && start.eq_ignore_ascii_case(paths::bytes(root)) {
             return paths::below(path, paths::path(start));
         }

@@ -144,6 +144,11 @@ impl Recorder {
         self.touched.insert(file);
     }
 
+    /// The file has lost its last name.
+    pub fn forget(&mut self, file: FileId) {
+        self.touched.remove(&file);
+    }
+
     pub fn has_touched(&self, file: FileId) -> bool {
         self.touched.contains(&file)
     }

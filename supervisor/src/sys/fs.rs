@@ -10,6 +10,7 @@ use nix::NixPath;
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, OFlag};
 use nix::sys::stat::{FchmodatFlags, Mode, fchmodat};
+use nix::sys::time::TimeSpec;
 use serde::{Deserialize, Serialize};
 
 /// One file, for as long as it lives. The birth time tells a reused inode number apart.
@@ -114,13 +115,27 @@ pub fn set_mode(handle: impl AsFd, mode: u32) -> nix::Result<()> {
     fchmodat(AT_FDCWD, &handle_path(handle.as_fd()), Mode::from_bits_retain(mode), FchmodatFlags::FollowSymlink)
 }
 
-/// Opens the file behind a handle anew.
-pub fn reopen(handle: impl AsFd, flags: OFlag) -> nix::Result<OwnedFd> {
+pub fn set_times(handle: impl AsFd, times: [TimeSpec; 2]) -> nix::Result<()> {
+    let (fd, times) = (handle.as_fd().as_raw_fd(), times.map(|time| *time.as_ref()));
+    // SAFETY: the name ends in NUL, and `times` holds the two values that the call reads.
+    Errno::result(unsafe { libc::utimensat(fd, c"".as_ptr(), times.as_ptr(), libc::AT_EMPTY_PATH) }).map(drop)
+}
+
+fn descriptors() -> nix::Result<&'static OwnedFd> {
     static DESCRIPTORS: LazyLock<nix::Result<OwnedFd>> =
         LazyLock::new(|| nix::fcntl::open("/proc/self/fd", OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()));
-    let descriptors = DESCRIPTORS.as_ref().map_err(|error| *error)?;
+    DESCRIPTORS.as_ref().map_err(|error| *error)
+}
+
+/// What the kernel calls the file behind a handle.
+pub fn name_of(handle: impl AsFd) -> nix::Result<PathBuf> {
+    nix::fcntl::readlinkat(descriptors()?, handle.as_fd().as_raw_fd().to_string().as_str()).map(PathBuf::from)
+}
+
+/// Opens the file behind a handle anew.
+pub fn reopen(handle: impl AsFd, flags: OFlag) -> nix::Result<OwnedFd> {
     let flags = (flags | OFlag::O_CLOEXEC | OFlag::O_NOCTTY) - OFlag::O_NOFOLLOW - OFlag::O_CREAT;
-    nix::fcntl::openat(descriptors, handle.as_fd().as_raw_fd().to_string().as_str(), flags, Mode::empty())
+    nix::fcntl::openat(descriptors()?, handle.as_fd().as_raw_fd().to_string().as_str(), flags, Mode::empty())
 }
 
 /// Opens a regular file for reading, also one of ours whose mode forbids it.
