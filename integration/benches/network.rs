@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 
 use supervise_integration::internet::{Internet, PUBLIC};
-use supervise_integration::{Scene, User, wait_until};
+use supervise_integration::{Scene, User, median, wait_until};
 
 const SIZE: u64 = 2 << 30;
 const ROUNDS: usize = 5;
@@ -23,11 +23,6 @@ fn answer(mut stream: TcpStream) -> std::io::Result<u64> {
     let size = if head.first().is_some_and(|line| line.contains("/big")) { SIZE } else { 1 };
     write!(stream, "HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: {size}\r\n\r\n")?;
     std::io::copy(&mut BufReader::with_capacity(1 << 20, std::io::repeat(0).take(size)), &mut stream)
-}
-
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
 }
 
 fn throughput(scene: &Scene) {

@@ -79,6 +79,16 @@ impl Scene {
         assert!(copy("-alT").success() || copy("-aT").success(), "cannot copy {}", from.display());
     }
 
+    /// Lends the Rust toolchain. Returns the variables that find it.
+    pub fn lend_rust(&self) -> [(&'static str, String); 2] {
+        let sysroot = Command::new("rustc").args(["--print", "sysroot"]).output().expect("rustc").stdout;
+        let (sysroot, toolchain) = (String::from_utf8_lossy(&sysroot), self.root().join("rustup"));
+        fs::create_dir(&toolchain).expect("a folder");
+        ["bin", "lib"].iter().for_each(|part| self.lend(&Path::new(sysroot.trim()).join(part), &toolchain.join(part)));
+        let path = format!("{}:{}/bin:/usr/local/bin:/usr/bin:/bin", self.bin.display(), toolchain.display());
+        [("PATH", path), ("RUSTUP_HOME", toolchain.display().to_string())]
+    }
+
     /// Shell text that runs the words after it with one system call broken. `how` is `ERRNO[:SECOND_ARGUMENT]`.
     pub fn outer_filter(&self, call: i64, how: &str) -> String {
         if !self.bin.join("outer-filter").exists() {

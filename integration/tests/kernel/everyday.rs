@@ -98,19 +98,11 @@ fn archives_and_copies_keep_their_metadata() {
 
 #[test]
 fn cargo_builds() {
-    let sysroot = std::process::Command::new("rustc").args(["--print", "sysroot"]).output().unwrap().stdout;
-    let sysroot = std::path::PathBuf::from(String::from_utf8(sysroot).unwrap().trim());
     each_user(|scene| {
-        let toolchain = scene.root().join("rustup");
-        std::fs::create_dir(&toolchain).unwrap();
-        for part in ["bin", "lib"] {
-            scene.lend(&sysroot.join(part), &toolchain.join(part));
-        }
-        let path = format!("{}/bin:/usr/bin:/bin", toolchain.display());
         let script =
             "cargo new -q app; cd app; cargo run -q --offline; cargo test -q --offline > /dev/null; git status --short";
         scene.plain("mkdir ~/.cargo").ok();
-        let ran = scene.run(scene.session(&[], script).env("PATH", path).env("RUSTUP_HOME", &toolchain)).ok();
+        let ran = scene.run(scene.session(&[], script).envs(scene.lend_rust())).ok();
         assert!(scene.refusals().is_empty(), "{ran}");
         ran.prints("Hello, world!\n?? .gitignore\n?? Cargo.lock\n?? Cargo.toml\n?? src/\n");
         scene.cli(&["undo"]).ok();

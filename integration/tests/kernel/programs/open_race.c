@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -22,8 +23,9 @@ static void *swap(void *in_memory) {
 
 int main(int count, char **arguments) {
     pthread_t thread;
-    pthread_create(&thread, NULL, swap, strcmp(arguments[count - 1], "memory") ? NULL : &thread);
-    for (int opened = 0, failed = 0; opened < 500 || failed < 500;) {
+    pthread_create(&thread, NULL, swap, strcmp(arguments[1], "memory") ? NULL : &thread);
+    int rounds = count > 2 ? atoi(arguments[2]) : 0;
+    for (int opened = 0, failed = 0; opened < 500 || failed < 500 || opened + failed < rounds;) {
         char content[8] = "";
         int fd = open((char *)name, O_RDONLY);
         if (fd < 0) {
