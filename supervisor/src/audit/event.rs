@@ -10,6 +10,7 @@ use crate::policy::Decision;
 pub const VERSION: u32 = 1;
 /// The action of a trail's last record.
 pub const END: &str = "end";
+const UNENFORCED: &str = "unenforced";
 
 /// What happened. Every text is already escaped.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -55,6 +56,29 @@ impl Entry {
     pub fn shown(&self) -> &str {
         self.command.as_ref().unwrap_or(&self.target)
     }
+
+    /// Whether a person would take the two for the same.
+    pub fn is_like(&self, other: &Self) -> bool {
+        (self.shown(), &self.action, &self.rule) == (other.shown(), &other.action, &other.rule)
+    }
+
+    /// The record of an action that went ahead under audit-only. `verdict` always says what really happened.
+    pub fn unenforced(self) -> Self {
+        let would: Option<Unenforced> = self.refusal.map(|refusal| Unenforced { verdict: self.verdict, refusal });
+        Self { verdict: Decision::Allow, refusal: None, details: Some(serde_json::json!({UNENFORCED: would})), ..self }
+    }
+
+    /// What audit-only kept from happening.
+    pub fn would_have(&self) -> Option<Unenforced> {
+        Unenforced::deserialize(self.details.as_ref()?.get(UNENFORCED)?).ok()
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Unenforced {
+    pub verdict: Decision,
+    #[serde(flatten)]
+    pub refusal: Refusal,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -33,16 +33,16 @@ pub struct Why {
     hook: bool,
 }
 
-/// Each different refusal and how often it came, by its last time.
+/// Each different refusal and how often it came, by its last time. Those that audit-only let pass are among them.
 pub fn refusals(session: &SessionFolder, with_quiet: bool) -> anyhow::Result<Vec<(Entry, String, u64)>> {
     let mut found: Vec<(Entry, String, u64)> = Vec::new();
     audit::read(&session.path, |event, _| {
-        let entry = &*event.entry;
+        let unenforced =
+            event.entry.would_have().map(|would| Entry { refusal: Some(would.refusal), ..(*event.entry).clone() });
+        let entry: &Entry = unenforced.as_ref().unwrap_or(&event.entry);
         if entry.refusal.as_ref().is_some_and(|refusal| with_quiet || !refusal.quiet) {
-            let same = |(known, ..): &(Entry, String, u64)| {
-                (known.shown(), &known.action, &known.rule) == (entry.shown(), &entry.action, &entry.rule)
-            };
-            let earlier = found.iter().rposition(same).map_or(0, |index| found.remove(index).2);
+            let earlier =
+                found.iter().rposition(|(known, ..)| known.is_like(entry)).map_or(0, |index| found.remove(index).2);
             found.drain(..found.len().saturating_sub(MAX_KEPT));
             found.push((entry.clone(), event.time.clone(), earlier + event.count()));
         }
@@ -78,7 +78,8 @@ impl Why {
             let (target, program) = (entry.shown(), entry.exe.rsplit('/').next().unwrap_or_default());
             let target = text::shorten(target.strip_prefix(&inside).unwrap_or(target), 400);
             writeln!(out, "{} {} {target}  (by {program}{times})", time.get(11..19).unwrap_or_default(), entry.action)?;
-            writeln!(out, "  rule {}: {}", entry.rule, refusal.reason)?;
+            let note: &str = if entry.would_have().is_some() { " (NOT ENFORCED)" } else { "" };
+            writeln!(out, "  rule {}{note}: {}", entry.rule, refusal.reason)?;
             refusal.instead.iter().try_for_each(|instead| writeln!(out, "  instead: {instead}"))?;
             writeln!(out, "  to permit: {}", refusal.permit)?;
         }

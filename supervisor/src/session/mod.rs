@@ -1,6 +1,9 @@
 //! One `supervise -- COMMAND`, from its start to its summary.
 
+mod cgroup;
 mod command;
+mod deadline;
+mod ending;
 pub mod limits;
 mod record;
 pub mod rollout;
@@ -65,7 +68,7 @@ impl Session {
         passes: &[Waiter],
         loss: impl FnOnce() -> Option<String>,
     ) -> Consulted {
-        if verdict.decision() != Decision::Review || self.rehearsal.lock().is_some() {
+        if verdict.decision() != Decision::Review || self.rehearsal.lock().is_some() || self.lifts(action, verdict) {
             return Consulted::Settled(None);
         }
         let subject = Subject::new(&self.policy, caller, action, verdict);
@@ -88,7 +91,9 @@ impl Session {
     ) -> nix::Result<()> {
         let mut entry = entry(caller, call, action.name(), action.target(), verdict, || action.flag());
         entry.command = action.unwrapped().map(|command| text::shorten(&command, MAX_TARGET));
-        if let (Decision::Review, Some(refusal)) = (verdict.decision(), &mut entry.refusal) {
+        if self.lifts(action, verdict) {
+            entry = self.terms.rollout.let_pass(entry);
+        } else if let (Decision::Review, Some(refusal)) = (verdict.decision(), &mut entry.refusal) {
             entry.details = answer.map(|answer| serde_json::json!({"answer": answer}));
             let denial = answer.map_or("nobody could be asked to approve it".to_owned(), Answer::denial);
             refusal.reason = format!("{}, and {denial}", refusal.reason);
@@ -104,6 +109,10 @@ impl Session {
             (Decision::Allow, recorded) => recorded.map_err(|_| Errno::EIO),
             _ => Err(Errno::EACCES),
         }
+    }
+
+    fn lifts(&self, action: &Action<'_>, verdict: &Verdict<'_>) -> bool {
+        self.terms.rollout.lifts(&self.policy, action, verdict.rule)
     }
 
     pub fn record(&self, entry: Entry) -> std::io::Result<()> {

@@ -11,6 +11,7 @@ use crate::audit::{self, Config, Destination, Entry, Trail};
 use crate::confine::Reads;
 use crate::policy::{Layer, Rule};
 use crate::profile::Profile;
+use crate::report::Outcome;
 use crate::state::SessionFolder;
 use crate::{files, text};
 
@@ -73,6 +74,7 @@ pub fn start(session: &Session, command_line: String, details: Option<Value>) ->
     let mut details: Value = details.unwrap_or_else(|| json!({}));
     if let Some(fields) = details.as_object_mut() {
         fields.insert("audit".into(), session.trail.destination().clone());
+        fields.insert("terms".into(), session.terms.describe());
         fields.entry("workspace").or_insert_with(|| text::path(&session.policy.files.workspace).into());
     }
     let entry = Entry { details: Some(details), ..mark("start", command_line) };
@@ -80,8 +82,11 @@ pub fn start(session: &Session, command_line: String, details: Option<Value>) ->
 }
 
 /// The summary tells of a trail that failed.
-pub fn end(session: &Session, status: u8) {
-    let last = Entry { details: Some(json!({"status": status})), ..mark(audit::END, format!("exit status {status}")) };
+pub fn end(session: &Session, status: u8, outcome: Outcome) {
+    let last = Entry {
+        details: Some(json!({"status": status, "outcome": outcome})),
+        ..mark(audit::END, format!("exit status {status}"))
+    };
     if let Some(problem) = session.trail.finish(last) {
         say(&format!("{problem}; the next session, or `supervise audit deliver`, sends it the rest of the trail"));
     }

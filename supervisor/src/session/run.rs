@@ -18,12 +18,14 @@ use nix::unistd::Pid;
 use super::command::Command;
 use super::setup::{Place, Start, set_up};
 use super::tasks::Image;
-use super::{FAILED, Session, record, say, signals, summary, tracer};
+use super::{FAILED, Session, deadline, ending, limits, record, say, signals, summary, terms, tracer};
 use crate::broker::Service;
 use crate::canary::Report;
 use crate::confine::Reads;
 use crate::profile::Options;
 use crate::progress::Progress;
+use crate::report::github::Step;
+use crate::report::{self, Files, Outcome};
 use crate::snapshot::{self, store::Store};
 use crate::state::Places;
 use crate::sys::launch::{self, Plan};
@@ -44,6 +46,8 @@ pub struct Flags {
     /// Print no summary
     #[arg(long)]
     pub quiet: bool,
+    #[command(flatten)]
+    pub terms: terms::Flags,
 }
 
 impl Flags {
@@ -73,27 +77,69 @@ struct Ending {
 
 /// Returns the exit status.
 pub fn run(request: &Request<'_>, words: &[OsString]) -> anyhow::Result<u8> {
+    let terms: &terms::Flags = &request.flags.terms;
+    let mut report = report::Report::new(request.workspace, terms.fail_on_deny);
+    let reports = Files::create(&terms.report, &report)?;
+    let step: Option<Step> = Step::begin()?;
+    let result = attend(request, words, &mut report, &reports);
+    if let Err(error) = &result {
+        ending::fail(&mut report, error);
+        let _ = reports.write(&report);
+    }
+    step.iter().for_each(|step| step.summarise(&report));
+    // An error is yet to be printed, and may quote the workspace, so the runner's commands stay off.
+    let (status, session) = result?;
+    step.iter().for_each(|step| step.annotate(&report));
+    session.iter().for_each(|session| signals::end_as_interrupted(session, status));
+    Ok(status)
+}
+
+fn attend(
+    request: &Request<'_>,
+    words: &[OsString],
+    report: &mut report::Report,
+    reports: &Files,
+) -> anyhow::Result<(u8, Option<Arc<Session>>)> {
     let name = text::word(words[0].as_bytes());
-    let Some(command) = Command::find(words) else {
-        say(&format!("{name}: command not found"));
-        return Ok(127);
+    let mut complain = |problem: String| {
+        say(&problem);
+        report.add_problem(&problem);
     };
-    let (place, Ending { canary, mut status, exec_error, broker }) = supervise(request, Some(command))?;
+    let Some(command) = Command::find(words) else {
+        complain(format!("{name}: command not found"));
+        report.end(Outcome::Failed, 127);
+        return reports.write(report).map(|()| (127, None));
+    };
+    let (place, Ending { canary, status, exec_error, broker }) = supervise(request, Some(command))?;
     let Place { session, folder, store, notable, temp, .. } = place;
-    if let Some(error) = exec_error {
-        say(&format!("cannot run {name}: {}", error.desc()));
-        status = if error == Errno::ENOENT { 127 } else { 126 };
-    }
+    let mut failure: Option<u8> = exec_error.map(|error| {
+        complain(format!("cannot run {name}: {}", error.desc()));
+        if error == Errno::ENOENT { 127 } else { 126 }
+    });
     if !canary.ok || session.witness.as_ref().is_some_and(|witness| !witness.finish(&session)) {
-        status = FAILED;
+        failure = Some(FAILED);
     }
+    report.command = Some(folder.record.command.clone());
+    let conclude =
+        |report: &mut _| ending::conclude(report, &session, status, failure, request.flags.terms.fail_on_deny);
+    // A runner that has cancelled the job may not wait for the rest.
+    conclude(report);
+    let _ = reports.write(report);
+
     session.approvals.close().iter().for_each(|warning| say(warning));
     let changes = broker.close().context("the broker does not answer");
     let changes = changes.and_then(|mut recorder| snapshot::finish(&mut recorder, &store, &folder, true));
-    record::end(&session, status);
+    ending::add_changes(report, &session, &changes, &notable);
+    // Closing the broker judges the files that were still open.
+    let status: u8 = conclude(report);
+    let written = reports.write(report);
+    record::end(&session, if written.is_ok() { status } else { FAILED }, report.outcome);
     let is_quiet = request.flags.quiet && exec_error.is_none();
     summary::print(&session, changes, &notable, is_quiet);
-    if status != 0 && canary.ok && exec_error.is_none() && !is_quiet {
+    session.terms.rollout.print_summary(is_quiet);
+    if let (Outcome::Timeout, Some(timeout)) = (report.outcome, session.terms.deadline.timeout) {
+        say(&format!("the session timed out after {}", humantime::format_duration(timeout)));
+    } else if report.command_status.is_some_and(|own| own != 0) && !is_quiet {
         summary::point_at_unused_key(&session);
     }
     drop(temp);
@@ -101,14 +147,14 @@ pub fn run(request: &Request<'_>, words: &[OsString]) -> anyhow::Result<u8> {
     let _ = folder.mark_ended();
     let _ = store.is_collection_due().then(|| store.collect(None));
     canary.require_ok()?;
-    signals::end_as_interrupted(&session, status);
-    Ok(status)
+    written.map(|()| (status, Some(session)))
 }
 
 /// A session with no command, which leaves no folder.
 pub fn run_canary(request: &Request<'_>) -> anyhow::Result<Report> {
+    ensure!(request.flags.terms.report.is_empty(), "the canary writes no report; use `--json`");
     let (place, ending) = supervise(request, None)?;
-    record::end(&place.session, ending.status);
+    record::end(&place.session, ending.status, Outcome::Exited);
     files::remove_tree(&place.folder.path)?;
     Ok(ending.canary)
 }
@@ -120,11 +166,17 @@ fn supervise(request: &Request<'_>, command: Option<Command>) -> anyhow::Result<
     );
     std::panic::set_hook(Box::new(|panic| super::abort(&format!("internal error: {panic}"))));
     let (place, start) = set_up(request, command)?;
+    let ending = follow(request, &place, start);
+    limits::close(&place.session);
+    Ok((place, ending?))
+}
+
+fn follow(request: &Request<'_>, place: &Place, start: Start) -> anyhow::Result<Ending> {
     keep_house(place.store.clone())?;
     prctl::set_child_subreaper(true)?;
     let (started, root) = mpsc::channel::<Pid>();
     let ending = thread::scope(|scope| {
-        let tracer = scope.spawn(|| confined(&place, start, started));
+        let tracer = scope.spawn(|| confined(place, start, started));
         if let (Ok(root), session) = (root.recv(), place.session.clone()) {
             thread::spawn(move || signals::forward(&session, root));
             let remembered = place.settings.iter().try_for_each(|settings| settings.remember());
@@ -134,7 +186,7 @@ fn supervise(request: &Request<'_>, command: Option<Command>) -> anyhow::Result<
         }
         tracer.join()
     });
-    Ok((place, ending.map_err(|_| anyhow!("the tracer failed"))??))
+    ending.map_err(|_| anyhow!("the tracer failed"))?
 }
 
 /// The tracer's thread. If it returns early, the kernel kills the first process.
@@ -146,11 +198,12 @@ fn confined(place: &Place, mut start: Start, started: mpsc::Sender<Pid>) -> anyh
         ruleset: start.layers.session.as_fd(),
         filter: &start.filter.join().map_err(|_| anyhow!("cannot compile the filter"))??,
         signal_mask: start.signal_mask,
+        file_size: session.terms.limits.most.file_size,
     };
     start.layers.outer.apply()?;
     session.witness.iter().try_for_each(|witness| witness.adopt_next_child())?;
     let (child, listener) = launch::launch(&plan)?;
-    session.tasks.lock().begin(child.pid, Image::supervisor());
+    session.tasks.lock().begin(child.pid, Image::supervisor(), session.terms.limits.most.processes);
     // Only now, because the command must not inherit either.
     prctl::set_dumpable(false)?;
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
@@ -169,6 +222,8 @@ fn confined(place: &Place, mut start: Start, started: mpsc::Sender<Pid>) -> anyh
         "audit trail: the start record cannot be read back"
     );
     session.witness.iter().try_for_each(|witness| witness.start(session.clone()))?;
+    session.terms.limits.admit(child.pid)?;
+    deadline::start(session)?;
     child.release(canary.ok)?;
     started.send(child.pid)?;
     let status = tracer::follow(session, child.pid)?;

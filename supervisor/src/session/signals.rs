@@ -11,7 +11,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Pid, getpgid, getpgrp, tcgetpgrp, tcsetpgrp};
 use parking_lot::Mutex;
 
-use super::Session;
+use super::{Session, deadline};
 use crate::sys;
 
 const FORWARDED: [Signal; 9] = {
@@ -71,6 +71,10 @@ pub fn forward(session: &Arc<Session>, root: Pid) -> nix::Result<()> {
         let signal = received.ssi_signo as i32;
         if matches!(signal, libc::SIGTERM | libc::SIGHUP | libc::SIGINT | libc::SIGQUIT) {
             session.trail.interrupt();
+            // What is typed at a terminal is for the command to interpret.
+            if received.ssi_code != libc::SI_KERNEL {
+                deadline::cancel(session);
+            }
         }
         // The terminal signals the whole group, so the command has its own copy. A hang-up goes to the leader alone.
         let has_copy =

@@ -2,13 +2,14 @@
 
 use std::fs::File;
 use std::io::Read;
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use bstr::ByteSlice;
 use nix::unistd::Pid;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::policy::script::Watch;
 use crate::snapshot::Author;
@@ -88,6 +89,11 @@ pub struct Tasks {
     processes: FxHashMap<Pid, Caller>,
     /// The session is being killed, so each new task is too.
     doomed: bool,
+    limit: Option<NonZeroU32>,
+    /// With a limit: the processes that have ended, and may hold their id until their parent waits for them.
+    ended: FxHashSet<Pid>,
+    /// Who was just killed for going past the limit.
+    culprit: Option<Caller>,
 }
 
 /// `/proc/TID/status`. The name in it is escaped, so it cannot forge a line.
@@ -135,14 +141,17 @@ impl Default for Tasks {
             threads: FxHashMap::default(),
             processes: FxHashMap::default(),
             doomed: false,
+            limit: None,
+            ended: FxHashSet::default(),
+            culprit: None,
         }
     }
 }
 
 impl Tasks {
     /// Call it on the tracer's thread.
-    pub fn begin(&mut self, root: Pid, image: Image) {
-        (self.tracer, self.root) = (nix::unistd::gettid(), root);
+    pub fn begin(&mut self, root: Pid, image: Image, limit: Option<NonZeroU32>) {
+        (self.tracer, self.root, self.limit) = (nix::unistd::gettid(), root, limit);
         self.add(root, Some(Arc::new(image)));
     }
 
@@ -171,11 +180,36 @@ impl Tasks {
             let umask = status.number("Umask", 8).unwrap_or(0o077) as u32;
             self.processes.insert(pid, Caller { pid, image, umask });
         }
+        if self.is_past_limit() {
+            // A fork cannot be made to fail from here, and a parent that lived on could heap up dead children.
+            let maker: Option<Pid> = if pid == tid { status.pid("PPid") } else { Some(pid) };
+            self.culprit = maker.into_iter().chain([pid]).find_map(|pid| self.processes.get(&pid)).cloned();
+            self.culprit
+                .iter()
+                .map(|culprit| culprit.pid)
+                .chain([pid])
+                .for_each(|pid| _ = process::signal(pid, libc::SIGKILL));
+        }
+    }
+
+    fn is_past_limit(&mut self) -> bool {
+        let Some(limit) = self.limit.map(|limit| limit.get() as usize) else { return false };
+        if self.threads.len() + self.ended.len() > limit {
+            let is_zombie = |status: Status| status.field("State").is_some_and(|state| state.starts_with('Z'));
+            self.ended.retain(|&pid| Status::of(pid).is_some_and(is_zombie));
+        }
+        self.threads.len() + self.ended.len() > limit
+    }
+
+    pub fn take_culprit(&mut self) -> Option<Caller> {
+        self.culprit.take()
     }
 
     pub fn remove(&mut self, tid: Pid) {
         self.threads.remove(&tid);
-        self.processes.remove(&tid);
+        if self.processes.remove(&tid).is_some() && self.limit.is_some() {
+            self.ended.insert(tid);
+        }
     }
 
     pub fn caller(&self, tid: Pid) -> Option<Caller> {

@@ -12,7 +12,7 @@ use nix::sys::ptrace;
 use nix::unistd::Pid;
 
 use super::tasks::{Expected, Status};
-use super::{Session, signals};
+use super::{Session, limits, signals};
 use crate::policy::Rule;
 use crate::policy::rule::Permit;
 use crate::sys::trace::{self, Event};
@@ -53,6 +53,7 @@ pub fn follow(session: &Arc<Session>, root: Pid) -> anyhow::Result<u8> {
                 if tid == root && ending.is_none() {
                     let signalled = matches!(event, Event::Killed(_));
                     (ending, stopped_by) = (Some(if signalled { 128 + code } else { code } as u8), None);
+                    session.terms.deadline.settle();
                     end_the_rest(session)?;
                 }
                 Ok(())
@@ -77,6 +78,9 @@ pub fn follow(session: &Arc<Session>, root: Pid) -> anyhow::Result<u8> {
                 if let Some(Ok(sender)) = is_root.then(|| trace::sender(tid)) {
                     session.signals.note(signal, sender);
                 }
+                if let Some(caller) = (signal == libc::SIGXFSZ).then(|| session.tasks.lock().caller(tid)).flatten() {
+                    limits::note_file_size(session, &caller);
+                }
                 if !session.tasks.lock().set_cancelled(tid, false) {
                     let is_ignored = || Status::of(tid).is_some_and(|status| status.ignored() >> (signal - 1) & 1 == 1);
                     let _ =
@@ -86,6 +90,8 @@ pub fn follow(session: &Arc<Session>, root: Pid) -> anyhow::Result<u8> {
             }
             Event::Execed => after_exec(session, tid),
         };
+        let culprit = session.terms.limits.most.processes.and_then(|_| session.tasks.lock().take_culprit());
+        culprit.iter().for_each(|culprit| limits::note_processes(session, culprit));
     }
 }
 

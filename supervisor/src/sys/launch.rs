@@ -9,6 +9,7 @@ use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::ptrace::{self, Options};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::SigSet;
 use nix::unistd::{Pid, getpid, pipe2, read};
 
@@ -40,6 +41,8 @@ pub struct Plan<'a> {
     /// Classic BPF, as libseccomp exports it.
     pub filter: &'a [u8],
     pub signal_mask: SigSet,
+    /// The largest file that the command may write.
+    pub file_size: Option<u64>,
 }
 
 pub struct Child {
@@ -177,6 +180,13 @@ unsafe fn confine_and_exec(
         first.into_iter().chain(plan.attempts.iter().skip(1).map(outcome)).for_each(|errno| report(ATTEMPTED, errno));
         let mut order = [0_u8];
         let (Ok(1), [1], Some(exec)) = (read(orders, &mut order), order, plan.exec) else { libc::_exit(0) };
+        // Only now, since the canary writes too. With no capability, a hard limit cannot be raised again.
+        if let Some(size) = plan.file_size {
+            let lower = |(soft, hard): (u64, u64)| setrlimit(Resource::RLIMIT_FSIZE, soft.min(size), hard.min(size));
+            if getrlimit(Resource::RLIMIT_FSIZE).and_then(lower).is_err() {
+                fail(EXEC_FAILED);
+            }
+        }
         // Rust ignores SIGPIPE, and an ignored signal would stay ignored in the command.
         libc::signal(libc::SIGPIPE, libc::SIG_DFL);
         libc::sigprocmask(libc::SIG_SETMASK, plan.signal_mask.as_ref(), std::ptr::null_mut());

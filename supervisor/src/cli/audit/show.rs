@@ -28,6 +28,12 @@ pub fn event(out: &mut impl Write, event: &Event<'_>) -> io::Result<()> {
         first += &format!(" ({})", text::count(repeats as usize, "more time"));
     }
     line(out, &first)?;
+    if let Some(would) = entry.would_have().filter(|_| event.repeats.is_none()) {
+        line(
+            out,
+            &format!("{:17}NOT ENFORCED: {} by rule {}: {}", "", would.verdict, entry.rule, would.refusal.reason),
+        )?;
+    }
     let Some(refusal) = entry.refusal.as_ref().filter(|_| event.repeats.is_none()) else { return Ok(()) };
     line(out, &format!("{:17}rule {}: {}", "", entry.rule, refusal.reason))?;
     line(out, &format!("{:17}to permit: {}", "", refusal.permit))

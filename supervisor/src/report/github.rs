@@ -1,0 +1,162 @@
+//! GitHub Actions: annotations and a job summary, and a runner that takes no orders from the session.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+
+use super::{Outcome, Report, markdown};
+use crate::policy::files::{FilePolicy, FileRule, Scope};
+use crate::policy::path_set::{PathSet, Pattern};
+use crate::policy::rule::Permit;
+use crate::policy::{Layer, Rule};
+use crate::session::say;
+use crate::{files, paths, sys, text};
+
+const SUMMARY: &str = "GITHUB_STEP_SUMMARY";
+const CONTROL_FILES: [&str; 5] = ["GITHUB_ENV", "GITHUB_PATH", "GITHUB_OUTPUT", "GITHUB_STATE", SUMMARY];
+/// The runner shows no more of one level for a step.
+const MAX_ANNOTATIONS: usize = 10;
+/// How long the runner has to read one line.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+static CONTROL: Rule = Rule::block("runner-control", "the CI runner takes orders from this file", Permit::Never);
+
+pub fn is_runner() -> bool {
+    std::env::var_os("GITHUB_ACTIONS").is_some_and(|value| value == "true")
+}
+
+fn named(variable: &str) -> Option<PathBuf> {
+    std::path::absolute(std::env::var_os(variable)?).ok()
+}
+
+/// Call it once the grants are in, so that none lifts the rule.
+pub fn close_control_files(policy: &mut FilePolicy) -> anyhow::Result<()> {
+    let (mut control, mut code) = (PathSet::refusing(), PathSet::refusing());
+    let own_temp: PathBuf = files::real(&std::path::absolute(std::env::temp_dir())?);
+    let is_shared = |folder: &Path| {
+        [&policy.workspace, &policy.home, &own_temp]
+            .into_iter()
+            .chain(&policy.shared_temp)
+            .any(|needed| paths::within(needed, folder))
+    };
+    for file in CONTROL_FILES.into_iter().filter_map(named) {
+        files::links_on_the_way(&file).into_iter().for_each(|link| control.add_link(link));
+        let file: PathBuf = files::real(&file);
+        // The folder has the files of the other steps too.
+        let folder: Option<&Path> = file.parent().filter(|folder| file.is_file() && !is_shared(folder));
+        if file.is_file() || !file.exists() {
+            control.add_tree(folder.unwrap_or(&file).to_owned());
+        }
+    }
+    // The steps' scripts, which the shell reads as it goes, and the actions of later steps.
+    if let Some(temp) = named("RUNNER_TEMP").map(|temp| files::real(&temp)) {
+        code.add_tree(temp.with_file_name("_actions"));
+        if temp != policy.workspace {
+            code.add(Pattern { base: temp, glob: Some("*.sh".to_owned()), anywhere: false })?;
+        }
+    }
+    for (paths, on_read) in [(control, true), (code, false)].into_iter().filter(|(paths, _)| !paths.is_empty()) {
+        let condition = FileRule { scope: Scope { paths, ..Scope::default() }, on_read, on_write: true };
+        policy.rules.add(Rule { layer: Layer::Flags, ..CONTROL.clone() }, condition);
+    }
+    Ok(())
+}
+
+/// A step whose runner ignores workflow commands until it sees the token.
+pub struct Step {
+    token: String,
+    summary: Option<File>,
+}
+
+fn escape_data(text: &str) -> String {
+    text.replace('%', "%25").replace('\r', "%0D").replace('\n', "%0A")
+}
+
+fn annotation(level: &str, title: &str, file: Option<&str>, message: &str) -> String {
+    let property = |text: &str| escape_data(&text::shorten(text, 300)).replace(':', "%3A").replace(',', "%2C");
+    let file: String = file.map(|file| format!(",file={}", property(file))).unwrap_or_default();
+    format!("::{level} title={}{file}::{}\n", property(title), escape_data(message))
+}
+
+fn annotations(report: &Report) -> Vec<String> {
+    let mut lines: Vec<String> = Vec::new();
+    lines.extend(report.warning().map(|warning| annotation("warning", "supervise", None, &warning)));
+    lines.extend(
+        (report.outcome != Outcome::Exited).then(|| annotation("error", "supervise", None, &report.headline())),
+    );
+    for (level, wanted) in [(if report.fail_on_deny { "error" } else { "warning" }, true), ("notice", false)] {
+        let findings = super::rules_first(report.findings().filter(|(_, is_enforced)| *is_enforced == wanted));
+        lines.extend(findings.into_iter().take(MAX_ANNOTATIONS).map(|(finding, _)| {
+            let title: String = format!("supervise rule {}", finding.rule);
+            annotation(level, &title, finding.path.as_deref(), &finding.sentence(wanted))
+        }));
+    }
+    lines
+}
+
+/// The runner reads its two pipes apart, so a command on stdout could be read after a token on stderr.
+fn is_in_order() -> bool {
+    let (Ok(out), Ok(error)) = (sys::fs::stat(io::stdout()), sys::fs::stat(io::stderr())) else { return false };
+    out.id == error.id || !matches!(out.kind(), libc::S_IFIFO | libc::S_IFSOCK)
+}
+
+impl Step {
+    /// Before anything is printed that the workspace has a say in.
+    pub fn begin() -> anyhow::Result<Option<Self>> {
+        if !is_runner() {
+            return Ok(None);
+        }
+        let mut random = [0_u8; 16];
+        getrandom::fill(&mut random).map_err(io::Error::other)?;
+        let token: String = hex::encode(random);
+        io::stderr().write_all(format!("\n::stop-commands::{token}\n").as_bytes()).context("cannot write to stderr")?;
+        // Until it is read, the session could take the token out of the pipe, or overtake it on stdout.
+        let (is_pipe, start) = (sys::fs::stat(io::stderr())?.kind() == libc::S_IFIFO, Instant::now());
+        while is_pipe && sys::pipe::unread(io::stderr())? > 0 {
+            ensure!(
+                start.elapsed() < PATIENCE,
+                "nothing reads stderr, so the runner's workflow commands cannot be stopped"
+            );
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        let open = |path: PathBuf| File::options().append(true).create(true).open(path);
+        let summary = named(SUMMARY).map(open).transpose().with_context(|| format!("cannot open ${SUMMARY}"))?;
+        Ok(Some(Self { token, summary }))
+    }
+
+    pub fn summarise(&self, report: &Report) {
+        if let Some(Err(error)) = self.summary.as_ref().map(|mut file| writeln!(file, "\n{}", markdown::page(report))) {
+            say(&format!("cannot write the job summary: {error}"));
+        }
+    }
+
+    /// After the last text of the agent's: the runner obeys `##[` anywhere in a line.
+    pub fn annotate(&self, report: &Report) {
+        if !is_in_order() {
+            return say("workflow commands stay off for the rest of this step; for annotations, add `2>&1`");
+        }
+        let mut lines = [format!("\n::{}::\n", self.token)].into_iter().chain(annotations(report));
+        let _ = lines.try_for_each(|line| io::stderr().write_all(line.as_bytes()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_annotation_is_one_command_that_reads_back_as_it_was_meant() {
+        let decode = |text: &str| percent_encoding::percent_decode_str(text).decode_utf8().unwrap().into_owned();
+        for text in crate::report::hostile_texts() {
+            let line = annotation("error", &text, Some(&text), &text);
+            let line = line.strip_prefix("::error ").and_then(|line| line.strip_suffix('\n')).unwrap();
+            assert!(!line.contains(['\n', '\r']));
+            let (properties, message) = line.split_once("::").unwrap();
+            let found: Vec<String> = properties.split(',').chain([message]).map(decode).collect();
+            assert_eq!(found, [format!("title={text}"), format!("file={text}"), text]);
+        }
+    }
+}

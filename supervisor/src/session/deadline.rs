@@ -1,0 +1,88 @@
+//! Ends a session whose time is up, or whose job is cancelled, while there is still time to report on it.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+use std::{io, thread};
+
+use super::Session;
+use crate::report::Outcome;
+
+/// GitHub's runner kills 10 s after its first signal, and so does `docker stop`. The other half is for the report.
+const GRACE: Duration = Duration::from_secs(5);
+
+pub struct Deadline {
+    pub timeout: Option<Duration>,
+    grace: Duration,
+    /// Without that, a signal is only passed on, and the command takes as long as it likes.
+    owes_report: bool,
+    /// The first reason to end.
+    cause: OnceLock<Outcome>,
+}
+
+/// A bare number is seconds, as for `timeout`.
+pub fn parse(text: &str) -> Result<Duration, String> {
+    let seconds = text.trim().parse::<f64>().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let duration: Option<Duration> = seconds.or_else(|| humantime::parse_duration(text.trim()).ok());
+    duration.filter(|duration| !duration.is_zero()).ok_or("write a duration above zero, like 90s, 20m or 1h30m".into())
+}
+
+impl Deadline {
+    pub fn new(timeout: Option<Duration>, grace: Option<Duration>, owes_report: bool) -> Self {
+        Self { timeout, grace: grace.unwrap_or(GRACE), owes_report, cause: OnceLock::new() }
+    }
+
+    /// Once the command has ended: why. What comes later changes nothing.
+    pub fn settle(&self) -> Outcome {
+        *self.cause.get_or_init(|| Outcome::Exited)
+    }
+}
+
+pub fn start(session: &Arc<Session>) -> io::Result<()> {
+    let (session, Some(timeout)) = (session.clone(), session.terms.deadline.timeout) else { return Ok(()) };
+    let watch = move || {
+        thread::sleep(timeout);
+        if session.terms.deadline.cause.set(Outcome::Timeout).is_ok() {
+            end(&session, session.terms.deadline.grace);
+        }
+    };
+    thread::Builder::new().spawn(watch).map(drop)
+}
+
+/// After a signal from outside that means "stop". The command has half of the grace to itself.
+pub fn cancel(session: &Arc<Session>) {
+    let deadline: &Deadline = &session.terms.deadline;
+    if !deadline.owes_report || deadline.cause.set(Outcome::Cancelled).is_err() {
+        return;
+    }
+    let (ending, half) = (session.clone(), deadline.grace / 2);
+    let later = move || {
+        thread::sleep(half);
+        end(&ending, half);
+    };
+    if thread::Builder::new().spawn(later).is_err() {
+        end(session, half);
+    }
+}
+
+fn end(session: &Session, grace: Duration) {
+    for (delay, signal) in [(Duration::ZERO, libc::SIGTERM), (Duration::ZERO, libc::SIGCONT), (grace, libc::SIGKILL)] {
+        thread::sleep(delay);
+        session.trail.interrupt();
+        session.tasks.lock().signal_all(signal);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_duration_has_units_or_is_seconds() {
+        for (text, millis) in [("90", 90_000), ("0.5", 500), (" 1h30m ", 5_400_000), ("2 minutes", 120_000)] {
+            assert_eq!(parse(text), Ok(Duration::from_millis(millis)));
+        }
+        for bad in ["", "0", "0s", "-1", "inf", "nan", "soon", "1e99"] {
+            assert!(parse(bad).is_err(), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! From how a session went to its exit status and its report.
+
+use super::{FAILED, Session};
+use crate::policy::path_set::PathSet;
+use crate::report::{Changed, Finding, Outcome, Report};
+use crate::snapshot::{Change, Kind, git_folder_of};
+use crate::text;
+
+const TIMED_OUT: u8 = 124;
+const DENIED: u8 = 3;
+
+/// Returns the exit status. `failure` is the status if the supervisor failed, or the command never ran.
+pub fn conclude(report: &mut Report, session: &Session, own: u8, failure: Option<u8>, fail_on_deny: bool) -> u8 {
+    let (workspace, rollout) = (&session.policy.files.workspace, &session.terms.rollout);
+    report.session = Some(session.id.clone());
+    report.audit_only = rollout.kinds.iter().map(|kind| kind.name()).collect();
+    report.refusals = Finding::list(&session.trail.refusals(), workspace);
+    report.unenforced = Finding::list(&rollout.passed(), workspace);
+    report.command_status = failure.is_none().then_some(own);
+    let unrecorded: Option<String> = session.trail.failure();
+    unrecorded.iter().for_each(|error| report.add_problem(&format!("the audit trail could not be written: {error}")));
+    // What could not be recorded was refused.
+    let is_denied: bool = fail_on_deny && (!report.refusals.is_empty() || unrecorded.is_some());
+    let (outcome, status) = match (failure, session.terms.deadline.settle()) {
+        (Some(status), _) => (Outcome::Failed, status),
+        (None, Outcome::Timeout) => (Outcome::Timeout, TIMED_OUT),
+        (None, outcome) => (outcome, if is_denied { DENIED } else { own }),
+    };
+    report.end(outcome, status);
+    status
+}
+
+pub fn fail(report: &mut Report, error: &anyhow::Error) {
+    report.add_problem(&format!("{error:#}"));
+    report.end(Outcome::Failed, FAILED);
+}
+
+pub fn add_changes(report: &mut Report, session: &Session, changes: &anyhow::Result<Vec<Change>>, notable: &PathSet) {
+    let changed = |change: &Change| Changed {
+        path: text::relative(&change.path, &session.policy.files.workspace),
+        kind: change.kind,
+        runs_later: change.kind != Kind::Deleted && notable.contains(&change.path),
+    };
+    match changes {
+        Ok(all) => {
+            report.changes =
+                Some(all.iter().filter(|change| git_folder_of(&change.path).is_none()).map(changed).collect())
+        }
+        Err(error) => report.add_problem(&format!("cannot list the changes: {error:#}")),
+    }
+}
