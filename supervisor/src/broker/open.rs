@@ -169,6 +169,7 @@ impl Broker {
         if !node.stat.is_file() || length < 0 {
             return Err(if node.stat.is_dir() { Errno::EISDIR } else { Errno::EINVAL }.into());
         }
+        crate::session::limits::check_growth(call.session, &call.caller, node.stat.size, length as u64)?;
         if !self.procfs.is_anonymous(&node) && !self.procfs.settles(call, &node, true)? {
             self.prepare_write(call, &node)?;
         }

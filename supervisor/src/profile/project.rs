@@ -75,6 +75,7 @@ pub fn loosening(source: &Source) -> Vec<String> {
             value => lines.push((key, value)),
         }
     }
-    let loosens = lines.into_iter().filter(|(key, _)| !TIGHTENING.contains(&key.as_str()));
+    let loosens =
+        lines.into_iter().filter(|(key, _)| !TIGHTENING.contains(&key.as_str()) && !key.starts_with("limits."));
     loosens.map(|(key, value)| text::visible(format!("{key} = {value}").as_bytes())).collect()
 }

@@ -4,6 +4,7 @@ pub mod attempt;
 pub mod fs;
 pub mod launch;
 pub mod notify;
+pub mod pipe;
 pub mod process;
 pub mod socket;
 pub mod trace;
