@@ -1,5 +1,6 @@
 //! What git knows about the workspace. `HEAD` is read before the session can move it.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use git2::{ObjectType, Oid, RepositoryOpenFlags};
@@ -50,7 +51,15 @@ impl Layout {
     }
 }
 
-/// Each answer is "no" if the repository cannot be read, which only ever closes more.
+/// Whether the repository at `root`, above the workspace, is neither ours nor that of the workspace's owner.
+/// Anyone can make one in a shared folder, and have it call all files below ignored.
+pub fn is_strangers(root: &Path, workspace: &Path) -> bool {
+    let owner = |path: &Path| path.symlink_metadata().ok().map(|found| found.uid());
+    let known = [Some(nix::unistd::geteuid().as_raw()), owner(workspace)];
+    !paths::within(root, workspace) && owner(&root.join(".git")).is_some_and(|uid| !known.contains(&Some(uid)))
+}
+
+/// Each answer is "no" if the repository cannot be read.
 pub struct Repository {
     git: git2::Repository,
     root: PathBuf,
@@ -75,7 +84,14 @@ fn entry_in(git: &git2::Repository, commit: Oid, path: &Path) -> Option<Oid> {
 
 impl Repository {
     pub fn around(workspace: &Path) -> Option<Self> {
-        let git = git2::Repository::open_ext(workspace, RepositoryOpenFlags::empty(), [] as [&Path; 0]).ok()?;
+        // Not libgit2's own search, which would also take a stranger's folder for a bare repository.
+        let open = |folder: &Path| {
+            git2::Repository::open_ext(folder, RepositoryOpenFlags::NO_SEARCH, [] as [&Path; 0]).ok()
+        };
+        let above = || workspace.ancestors().skip(1).find(|folder| folder.join(".git").exists());
+        let is_own_root: bool = workspace.join(".git").exists();
+        let git = open(workspace)
+            .or_else(|| open(above().filter(|root| !is_own_root && !is_strangers(root, workspace))?))?;
         let root = files::real(git.workdir().unwrap_or(git.path()));
         let head = git.refname_to_id("HEAD").ok();
         Some(Self { git, root, head })

@@ -1,7 +1,8 @@
 //! Checks that this kernel can keep the promises, and gives up our privileges.
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{anyhow, bail, ensure};
 use caps::{CapSet, Capability};
+use nix::errno::Errno;
 
 use crate::sys;
 
@@ -12,9 +13,7 @@ pub struct Kernel {
 
 impl Kernel {
     pub fn probe() -> anyhow::Result<Self> {
-        let landlock_abi = sys::fs::landlock_abi().context(
-            "this kernel offers no Landlock; it needs Linux 6.1 or later with `landlock` in its `lsm=` list",
-        )?;
+        let landlock_abi = sys::fs::landlock_abi().map_err(without_landlock)?;
         ensure!(landlock_abi >= 2, "Landlock ABI {landlock_abi} is too old; it needs Linux 6.1 or later");
         match std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").as_deref().map(str::trim) {
             Ok(scope @ ("2" | "3")) => {
@@ -32,6 +31,18 @@ impl Kernel {
     pub fn scopes_signals(self) -> bool {
         self.landlock_abi >= 6
     }
+}
+
+fn without_landlock(error: Errno) -> anyhow::Error {
+    let cause: &str = match error {
+        Errno::EOPNOTSUPP => "it is switched off; add `landlock` to the `lsm=` list on the kernel's command line",
+        Errno::ENOSYS => {
+            "it needs Linux 6.1 or later, built with Landlock. gVisor has none, so use a runtime such as runc; and a \
+             container's seccomp profile must allow the three landlock_* calls"
+        }
+        _ => "something refuses the call; a container's seccomp profile must allow the three landlock_* calls",
+    };
+    anyhow!("this kernel offers no Landlock ({error}), and no session starts without it: {cause}")
 }
 
 pub fn release() -> String {

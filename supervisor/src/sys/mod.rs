@@ -3,6 +3,7 @@
 pub mod attempt;
 pub mod fs;
 pub mod launch;
+pub mod libraries;
 pub mod notify;
 pub mod process;
 pub mod socket;

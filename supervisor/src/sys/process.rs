@@ -1,12 +1,14 @@
 //! Calls about other processes and threads.
 
+use std::ffi::OsStr;
+use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::thread::JoinHandleExt;
 use std::thread::JoinHandle;
 
 use nix::errno::Errno;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
-use nix::unistd::Pid;
+use nix::unistd::{ForkResult, Pid};
 
 /// The signal that breaks one of our own threads out of a blocking call.
 pub const INTERRUPT: Signal = Signal::SIGURG;
@@ -52,6 +54,52 @@ pub fn install_interrupt() -> nix::Result<()> {
 
 pub fn interrupt<T>(thread: &JoinHandle<T>) -> nix::Result<()> {
     nix::sys::pthread::pthread_kill(thread.as_pthread_t() as _, INTERRUPT)
+}
+
+/// Makes `signal` end the process with 128+N, unless it is ignored. PID 1 has no default action to do that.
+pub fn exit_on(signal: Signal) -> nix::Result<()> {
+    extern "C" fn exit(signal: i32) {
+        // SAFETY: `_exit` is async-signal-safe.
+        unsafe { libc::_exit(128 + signal) }
+    }
+    let action = SigAction::new(SigHandler::Handler(exit), SaFlags::empty(), SigSet::empty());
+    // SAFETY: the handler only calls `_exit`, and what may be put back is no handler.
+    unsafe {
+        let before = sigaction(signal, &action)?;
+        if matches!(before.handler(), SigHandler::SigIgn) {
+            sigaction(signal, &before)?;
+        }
+    }
+    Ok(())
+}
+
+/// Without procfs there is nothing to count, and the main thread is taken to be alone.
+pub(super) fn require_one_thread() -> io::Result<()> {
+    let threads: usize = std::fs::read_dir("/proc/self/task").map_or(1, Iterator::count);
+    match threads == 1 && nix::unistd::gettid() == Pid::this() {
+        true => Ok(()),
+        false => Err(io::Error::other("a second thread is already running")),
+    }
+}
+
+/// Returns the child's id, and `None` in the child. It fails if there is a second thread.
+pub fn fork_alone() -> io::Result<Option<Pid>> {
+    require_one_thread()?;
+    // SAFETY: there is no other thread, so the child finds no lock held.
+    Ok(match unsafe { nix::unistd::fork() }? {
+        ForkResult::Parent { child } => Some(child),
+        ForkResult::Child => None,
+    })
+}
+
+/// Sets or removes each. It fails if there is a second thread.
+pub fn set_variables(variables: &[(&str, Option<&OsStr>)]) -> io::Result<()> {
+    require_one_thread()?;
+    for (name, value) in variables {
+        // SAFETY: there is no other thread to read the environment.
+        unsafe { value.map_or_else(|| std::env::remove_var(name), |value| std::env::set_var(name, value)) }
+    }
+    Ok(())
 }
 
 /// For the calling thread alone.
