@@ -1,14 +1,14 @@
 //! Runs a shell script as root on an older kernel, under QEMU, with no network.
 
 use std::fmt;
-use std::fs::{self, File, Permissions};
-use std::io::Read;
-use std::os::unix::fs::{PermissionsExt, symlink};
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use tempfile::TempDir;
+
+use crate::rootfs::{Rootfs, entries, succeed};
 
 /// The series that `scripts/kernels` unpacks.
 pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
@@ -35,7 +35,6 @@ ln -s /proc/self/fd /dev/fd
 ln -s fd/0 /dev/stdin
 ln -s fd/1 /dev/stdout
 ln -s fd/2 /dev/stderr
-chmod 1777 /tmp
 chown nobody:nogroup /home/nobody
 ip link set lo up
 echo 1 > /proc/sys/kernel/yama/ptrace_scope
@@ -56,6 +55,7 @@ reboot -f
 pub struct Guest {
     series: &'static str,
     folder: TempDir,
+    rootfs: Rootfs,
     limit: Duration,
 }
 
@@ -85,58 +85,37 @@ impl Guest {
     pub fn new(series: &'static str) -> Self {
         let kernels = crate::build_folder().join("kernels");
         succeed(Command::new(crate::repository().join("scripts/kernels")).arg(&kernels));
-        let guest = Self { series, folder: TempDir::new().expect("a folder"), limit: Duration::from_secs(300) };
-        for name in ["bin", "sbin", "lib", "lib64"] {
-            fs::create_dir_all(guest.inside("usr").join(name)).expect("a folder");
-            symlink(Path::new("usr").join(name), guest.inside(name)).expect("a symlink");
-        }
-        for name in ["dev", "proc", "sys", "tmp", "root", "home/nobody"] {
-            fs::create_dir_all(guest.inside(name)).expect("a folder");
-        }
+        let folder = TempDir::new().expect("a folder");
+        let rootfs = Rootfs::new(folder.path().join("root"));
         for entry in entries(&kernels.join(series)).filter(|entry| !entry.ends_with("vmlinuz")) {
             let name = entry.file_name().expect("a name");
-            fs::copy(&entry, guest.vacate(Path::new("guest").join(name))).expect("a kernel module");
+            fs::copy(&entry, rootfs.vacate(Path::new("guest").join(name))).expect("a kernel module");
         }
-        let busybox = on_path("busybox");
-        fs::copy(&busybox, guest.vacate("bin/busybox")).expect("busybox");
-        guest.copy_libraries(&busybox);
-        guest
-            .file("/init", INIT)
-            .file("/etc/passwd", "root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/home/nobody:/bin/sh\n")
-            .file("/etc/group", "root:x:0:\nnogroup:x:65534:\n")
-            .file("/etc/hosts", "127.0.0.1 localhost\n::1 localhost\n")
+        rootfs.busybox();
+        Self { series, folder, rootfs, limit: Duration::from_secs(300) }.file("/init", INIT)
     }
 
     /// Puts a stripped copy of a program on the guest's `PATH` as `name`, with its shared libraries.
     pub fn program(self, name: &str, program: &Path) -> Self {
-        succeed(Command::new("strip").arg("-o").arg(self.vacate(Path::new("usr/local/bin").join(name))).arg(program));
-        self.copy_libraries(program);
+        self.rootfs.program(name, program);
         self
     }
 
     /// Copies programs from the host's `PATH`, with their shared libraries. Add their data with [`Self::tree`].
     pub fn tools(self, names: &[&str]) -> Self {
-        for name in names {
-            let tool = on_path(name);
-            self.copy(&tool);
-            if !tool.starts_with("/usr/bin") && !tool.starts_with("/bin") && !tool.starts_with("/usr/local/bin") {
-                symlink(&tool, self.vacate(Path::new("usr/local/bin").join(name))).expect("a symlink");
-            }
-        }
+        names.iter().for_each(|name| self.rootfs.tool(name));
         self
     }
 
     /// Copies a file or folder of the host to the same path, with the shared libraries of every program in it.
     pub fn tree(self, path: impl AsRef<Path>) -> Self {
-        self.copy(path.as_ref());
+        self.rootfs.copy(path.as_ref());
         self
     }
 
     /// Makes a file that everyone can read and run.
     pub fn file(self, path: &str, content: impl AsRef<[u8]>) -> Self {
-        let path = self.vacate(path);
-        fs::write(&path, content).expect("a file");
-        fs::set_permissions(&path, Permissions::from_mode(0o755)).expect("a mode");
+        self.rootfs.file(path, content);
         self
     }
 
@@ -163,7 +142,7 @@ impl Guest {
     /// Writes the initramfs, and returns its size.
     fn pack(&self) -> u64 {
         let archive = "chmod -R a+rX . && find . -print0 | cpio --null --quiet -o -H newc -R 0:0 > ../initramfs";
-        succeed(Command::new("sh").args(["-c", archive]).current_dir(self.inside("")));
+        succeed(Command::new("sh").args(["-c", archive]).current_dir(self.rootfs.inside("")));
         fs::metadata(self.folder.path().join("initramfs")).expect("the initramfs").len()
     }
 
@@ -183,76 +162,4 @@ impl Guest {
         qemu.current_dir(self.folder.path()).stdin(Stdio::null());
         qemu
     }
-
-    fn inside(&self, path: impl AsRef<Path>) -> PathBuf {
-        let path = path.as_ref();
-        self.folder.path().join("root").join(path.strip_prefix("/").unwrap_or(path))
-    }
-
-    /// Makes way for a new file. A symlink left there would lead the write back to the host.
-    fn vacate(&self, path: impl AsRef<Path>) -> PathBuf {
-        let path = self.inside(path);
-        fs::create_dir_all(path.parent().expect("a parent")).expect("a folder");
-        if path.symlink_metadata().is_ok() {
-            fs::remove_file(&path).expect("a file to replace");
-        }
-        path
-    }
-
-    fn copy(&self, path: &Path) {
-        if path.is_dir() {
-            fs::create_dir_all(self.inside(path)).expect("a folder");
-            entries(path).filter(|entry| entry.exists()).for_each(|entry| self.copy(&entry));
-        } else if self.copy_file(path) {
-            self.copy_libraries(path);
-        }
-    }
-
-    /// Copies what `path` leads to, and links `path` to that. Returns whether the file is new to the guest.
-    fn copy_file(&self, path: &Path) -> bool {
-        let is_missing = |path: &Path| self.inside(path).symlink_metadata().is_err();
-        let real = path.canonicalize().unwrap_or_else(|error| panic!("cannot copy {}: {error}", path.display()));
-        let is_new = is_missing(&real);
-        if is_new {
-            fs::copy(&real, self.vacate(&real)).expect("a copy");
-        }
-        if is_missing(path) {
-            symlink(&real, self.vacate(path)).expect("a symlink");
-        }
-        is_new
-    }
-
-    fn copy_libraries(&self, file: &Path) {
-        let mut magic = [0_u8; 4];
-        if File::open(file).and_then(|mut file| file.read_exact(&mut magic)).is_err() || &magic != b"\x7fELF" {
-            return;
-        }
-        // It fails for a static program, and then names no library.
-        let listing = Command::new("ldd").arg(file).output().expect("ldd").stdout;
-        for line in String::from_utf8_lossy(&listing).lines() {
-            let library = line.rsplit("=>").next().and_then(|rest| rest.rsplit_once(" (")).map(|(path, _)| path.trim());
-            if let Some(library) = library.filter(|library| library.starts_with('/')) {
-                self.copy_file(Path::new(library));
-            }
-        }
-    }
-}
-
-fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    let entries = fs::read_dir(folder).unwrap_or_else(|error| panic!("cannot list {}: {error}", folder.display()));
-    entries.map(|entry| entry.expect("an entry").path())
-}
-
-/// The system's own comes first, because a version manager's shim would not work in the guest.
-fn on_path(name: &str) -> PathBuf {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let folders = std::iter::once(PathBuf::from("/usr/bin")).chain(std::env::split_paths(&path));
-    let found = folders.map(|folder| folder.join(name)).find(|tool| tool.is_absolute() && tool.is_file());
-    found.unwrap_or_else(|| panic!("{name} is not installed"))
-}
-
-#[track_caller]
-fn succeed(command: &mut Command) {
-    let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
-    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
 }

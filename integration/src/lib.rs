@@ -2,9 +2,11 @@
 
 pub mod agent;
 pub mod browser;
+pub mod container;
 pub mod guest;
 pub mod internet;
 pub mod model;
+pub mod rootfs;
 mod scene;
 pub mod servers;
 pub mod terminal;

@@ -85,13 +85,12 @@ fn entry_in(git: &git2::Repository, commit: Oid, path: &Path) -> Option<Oid> {
 impl Repository {
     pub fn around(workspace: &Path) -> Option<Self> {
         // Not libgit2's own search, which would also take a stranger's folder for a bare repository.
-        let open = |folder: &Path| {
-            git2::Repository::open_ext(folder, RepositoryOpenFlags::NO_SEARCH, [] as [&Path; 0]).ok()
-        };
+        let open =
+            |folder: &Path| git2::Repository::open_ext(folder, RepositoryOpenFlags::NO_SEARCH, [] as [&Path; 0]).ok();
         let above = || workspace.ancestors().skip(1).find(|folder| folder.join(".git").exists());
         let is_own_root: bool = workspace.join(".git").exists();
-        let git = open(workspace)
-            .or_else(|| open(above().filter(|root| !is_own_root && !is_strangers(root, workspace))?))?;
+        let git =
+            open(workspace).or_else(|| open(above().filter(|root| !is_own_root && !is_strangers(root, workspace))?))?;
         let root = files::real(git.workdir().unwrap_or(git.path()));
         let head = git.refname_to_id("HEAD").ok();
         Some(Self { git, root, head })

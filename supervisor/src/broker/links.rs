@@ -73,6 +73,12 @@ impl Links {
         self.protected.entry(id).and_modify(|names| names.retain(|known| known != name));
     }
 
+    pub fn copied(&mut self, old: FileId, new: FileId) {
+        for name in self.protected.get(&old).cloned().unwrap_or_default() {
+            add_name(&mut self.protected, new, &name);
+        }
+    }
+
     pub fn linked(&mut self, node: &Node, new: &Path) {
         self.cleared.insert(node.stat.id);
         add_name(&mut self.names, node.stat.id, &node.path);

@@ -15,6 +15,7 @@ mod names;
 mod open;
 mod origins;
 mod outside;
+mod overlay;
 mod processes;
 mod procfs;
 mod programs;
@@ -100,6 +101,8 @@ pub struct Broker {
     procfs: procfs::Procfs,
     origins: origins::Origins,
     links: links::Links,
+    /// The files that the present call may copy up in an overlay, as they were before it.
+    changing: Vec<(Arc<OwnedFd>, crate::sys::fs::Stat)>,
     drafts: Vec<mixed::Draft>,
     /// What mixed files held when they were last removed.
     former: FxHashMap<PathBuf, Vec<u8>>,
@@ -138,6 +141,7 @@ impl Broker {
             procfs: procfs::Procfs::open()?,
             origins: origins::Origins::new(),
             links: links::Links::default(),
+            changing: Vec::new(),
             drafts: Vec::new(),
             former: FxHashMap::default(),
             terminals: terminal::Terminals::new(),
@@ -166,7 +170,7 @@ impl Broker {
 
     fn handle(&mut self, call: &Call<'_>, handler: Handler) -> Outcome {
         self.settle_drafts(false);
-        match handler {
+        let outcome = match handler {
             Handler::Open => self.open(call),
             Handler::Name => self.change_name(call),
             Handler::Metadata => self.change_metadata(call),
@@ -178,7 +182,9 @@ impl Broker {
             Handler::Process => processes::process_call(call),
             Handler::Ipc => self.ipc.call(call),
             Handler::Ioctl => self.ioctl(call),
-        }
+        };
+        self.follow_copies();
+        outcome
     }
 }
 

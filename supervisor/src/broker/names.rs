@@ -118,6 +118,7 @@ impl Broker {
         self.judge_file(call, &source, Access::Write)?;
         let target = source.stat.is_symlink().then(|| source.link_target()).transpose()?;
         self.prepare(call, &place.path, None, target.as_deref().map_or(Access::Write, Access::Symlink))?;
+        self.expect_copy(&source);
         let (handle, at) = (source.handle.clone(), place.clone());
         self.outside.run(&[&source.path, &place.path], move || {
             linkat(AT_FDCWD, &fs::handle_path(&handle), &at.folder, at.name(), AtFlags::AT_SYMLINK_FOLLOW)

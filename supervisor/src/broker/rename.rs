@@ -81,6 +81,7 @@ impl Broker {
         Self::announce(call, &from.path, &verdict)?;
         Self::announce(call, &to.path, &if verdict.allows() { verdict } else { (&rules::GRANTED).into() })?;
 
+        present.iter().chain([&source]).for_each(|node| self.expect_copy(node));
         self.remember_mixed(call, &source);
         let (old, new) = (from.clone(), to.clone());
         self.outside.run(&[&from.path, &to.path], move || {

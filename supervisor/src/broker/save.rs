@@ -54,6 +54,7 @@ impl Broker {
     /// Like [`Self::prepare`], for a change to the file itself, which shows under each of its names.
     pub(super) fn prepare_in_place(&mut self, call: &Call<'_>, node: &Node, access: Access<'_>) -> Outcome<()> {
         let verdict = self.judge_file(call, node, access)?;
+        self.expect_copy(node);
         let others = self.other_names(call, node)?;
         for name in &others {
             self.judge_name(call, name, Some(node), access)?;

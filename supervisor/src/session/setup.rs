@@ -183,6 +183,7 @@ fn check_enforceable(request: &Request<'_>, policy: &FilePolicy) -> anyhow::Resu
 }
 
 fn announce(request: &Request<'_>, profile: &Profile) {
+    crate::container::warn_of_owner(request.workspace);
     // A weaker promise is told even with `--quiet`.
     if request.flags.reads == Reads::Kernel {
         say("--reads kernel: secrets in the workspace can be read, and host names resolve only through the proxy");
