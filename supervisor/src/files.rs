@@ -3,11 +3,13 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, Read};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::dir::{Dir, Type};
-use nix::fcntl::{AT_FDCWD, OFlag};
+use nix::fcntl::{AT_FDCWD, OFlag, openat};
+use nix::sys::stat::Mode;
 use nix::unistd::{AccessFlags, access};
 
 use crate::{paths, sys};
@@ -58,6 +60,21 @@ pub fn real_through(path: &Path, trusted: &dyn Fn(&Path) -> bool) -> PathBuf {
     resolved
 }
 
+/// Opens `path` only if no component is a symlink. It works in a session too, where there is no `openat2`.
+pub fn open_direct(from: impl AsFd, path: &Path, flags: OFlag) -> nix::Result<OwnedFd> {
+    match sys::fs::open_exact(&from, path, flags) {
+        Err(nix::Error::ENOSYS) => {}
+        opened => return opened,
+    }
+    let (mut names, mut reached) = (path.iter().peekable(), None::<OwnedFd>);
+    while let Some(name) = names.next() {
+        let flags = if names.peek().is_some() { OFlag::O_PATH | OFlag::O_DIRECTORY } else { flags };
+        let folder = reached.as_ref().map_or(from.as_fd(), AsFd::as_fd);
+        reached = Some(openat(folder, name, flags | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC, Mode::empty())?);
+    }
+    reached.ok_or(nix::Error::ENOENT)
+}
+
 /// Whether no component of `path` that exists is a symlink.
 pub fn is_direct(path: &Path) -> bool {
     matches!(sys::fs::open_exact(AT_FDCWD, path, OFlag::O_PATH), Ok(_) | Err(nix::Error::ENOENT))
@@ -96,7 +113,7 @@ pub struct Entry {
 
 /// The entries of a folder whose path crosses no symlink.
 pub fn list(folder: &Path) -> nix::Result<Vec<Entry>> {
-    let mut dir = Dir::from_fd(sys::fs::open_exact(AT_FDCWD, folder, OFlag::O_RDONLY | OFlag::O_DIRECTORY)?)?;
+    let mut dir = Dir::from_fd(open_direct(AT_FDCWD, folder, OFlag::O_RDONLY | OFlag::O_DIRECTORY)?)?;
     let mut entries = Vec::new();
     for entry in dir.iter() {
         let entry = entry?;

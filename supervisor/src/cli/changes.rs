@@ -8,6 +8,7 @@ use super::{Which, Workspace};
 use crate::files;
 use crate::snapshot::plan::Selection;
 use crate::snapshot::store::{has_expired, has_snapshots};
+use crate::stage::Shelf;
 use crate::state::{self, Places, SessionFolder};
 
 #[derive(clap::Args)]
@@ -27,7 +28,8 @@ impl Changes {
         let id = self.words.first().and_then(|word| word.to_str()).filter(|word| state::looks_like_id(word));
         let which = Which { session: id.map(str::to_owned), workspace: self.workspace.clone() };
         let wanted = |session: &SessionFolder| {
-            session.record.undoes.is_none() && (has_snapshots(session) || has_expired(session))
+            session.record.undoes.is_none()
+                && (has_snapshots(session) || has_expired(session) || Shelf::of(places, session).is_some())
         };
         let session = which.find(places, "session that changed a file", wanted)?;
         let current = std::env::current_dir().context("cannot find the current folder")?;

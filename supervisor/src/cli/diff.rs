@@ -1,14 +1,17 @@
 //! `supervise diff`.
 
 use std::io::{self, BufWriter, IsTerminal, Write};
+use std::path::Path;
 
+use anyhow::ensure;
 use bstr::ByteSlice;
 use clap::ColorChoice;
 use git2::{DiffFormat, DiffStatsFormat};
 
 use super::changes::Changes;
 use crate::session::say;
-use crate::snapshot::diff::with_diff;
+use crate::snapshot::diff::{Compared, compare, with_diff};
+use crate::stage::{Kept, Shelf};
 use crate::state::Places;
 use crate::text;
 
@@ -37,14 +40,22 @@ impl Diff {
     /// The status is 1 if a changed file is left out of a patch.
     pub fn run(&self, places: &Places) -> anyhow::Result<u8> {
         let (session, selection) = self.changes.find(places)?;
-        let (journal, workspace) = (selection.open(&session)?, &session.record.workspace);
+        let (id, workspace) = (&session.record.id, &session.record.workspace);
+        let Some(shelf) = Shelf::of(places, &session) else {
+            return self.print(compare(&selection.open(&session)?, &selection)?, workspace);
+        };
+        ensure!(selection.from.is_none(), "session {id} is staged, and a copy has no checkpoints");
+        self.print(Kept::open(places, shelf)?.compare(&selection.paths)?, workspace)
+    }
+
+    fn print(&self, changes: impl Iterator<Item = anyhow::Result<Compared>>, workspace: &Path) -> anyhow::Result<u8> {
         let is_read = !self.patch && (io::stdout().is_terminal() || self.color == ColorChoice::Always);
         let is_coloured = match self.color {
             ColorChoice::Auto => is_read && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty()),
             choice => choice == ColorChoice::Always,
         };
         let mut out = BufWriter::new(io::stdout().lock());
-        let omitted = with_diff(&journal, &selection, workspace, !is_read && !self.stat, |diff| {
+        let omitted = with_diff(changes, workspace, !is_read && !self.stat, |diff| {
             let mut result = Ok(());
             if self.stat && diff.deltas().len() > 0 {
                 return stat(diff, &mut out);

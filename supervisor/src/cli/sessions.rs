@@ -10,6 +10,7 @@ use crate::snapshot::git_folder_of;
 use crate::snapshot::journal::Journal;
 use crate::snapshot::plan::Selection;
 use crate::snapshot::store::has_expired;
+use crate::stage::{Kept, Shelf};
 use crate::state::{Places, SessionFolder};
 use crate::text;
 
@@ -51,10 +52,15 @@ impl Sessions {
             return Ok(out.flush()?);
         }
         for session in SessionFolder::all(places, &self.which.workspace.find(places)?)? {
-            let (record, count) = (&session.record, changed(&session));
+            let (record, shelf) = (&session.record, Shelf::of(places, &session));
+            let copy: Option<String> = shelf.as_ref().map(|shelf| text::path(&shelf.copy()));
+            // A copy over its quota is not read, and can still be discarded.
+            let staged = |shelf: Shelf| Ok(Kept::open(places, shelf).and_then(|mut kept| kept.count()).unwrap_or(0));
+            let count = shelf.map_or_else(|| changed(&session), staged);
             let state = match () {
                 () if count.is_err() => "damaged",
                 () if has_expired(&session) => "expired",
+                () if copy.is_some() && !session.is_running() => "staged",
                 () if session.has_ended() => "ended",
                 () if session.is_running() => "running",
                 () => "killed",
@@ -63,7 +69,7 @@ impl Sessions {
             if self.json {
                 let fields = json!({
                     "v": VERSION, "id": record.id, "started": record.started, "state": state, "changed": count,
-                    "command": record.command, "undoes": record.undoes,
+                    "command": record.command, "undoes": record.undoes, "copy": copy,
                 });
                 writeln!(out, "{fields}")?;
             } else {

@@ -13,6 +13,7 @@ use crate::session::say;
 use crate::snapshot::plan::Plan;
 use crate::snapshot::store::{self, Store};
 use crate::snapshot::{self, Author, Recorder, git_folder_of};
+use crate::stage::Shelf;
 use crate::state::{Record, SessionFolder};
 use crate::{files, repository, text};
 
@@ -37,6 +38,13 @@ impl Undo {
         // zlib's own checksum still guards each object, and hashing it again would double the time.
         git2::opts::strict_hash_verification(false);
         let (mut session, selection) = self.changes.find(&store.places)?;
+        if Shelf::of(&store.places, &session).is_some() && !store::has_snapshots(&session) {
+            let id = &session.record.id;
+            say(&format!(
+                "nothing to undo: session {id} changed only its copy, which `supervise apply --discard` removes"
+            ));
+            return Ok(0);
+        }
         ensure!(session.claim()?, "session {} is still running; end it first", session.record.id);
         let (id, workspace) = (&session.record.id, session.record.workspace.as_path());
         let plan = Plan::new(&store.places, &session, &selection, self.force)?;
@@ -120,5 +128,8 @@ pub fn gc(store: &Store) -> anyhow::Result<u8> {
         std::io::stdout(),
         "removed the snapshots of {expired} and compressed {archived}: {before} before, {after} now, of {cap}"
     )?;
+    if collected.copies > 0 {
+        writeln!(std::io::stdout(), "removed the staged copy of {}", text::count(collected.copies, "session"))?;
+    }
     Ok(u8::from(!collected.failures.is_empty()))
 }

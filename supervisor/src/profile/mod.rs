@@ -147,7 +147,7 @@ impl Profile {
         );
         configurations.into_iter().try_for_each(|source| sources.add_configuration(Some(source)))?;
         options.shield.iter().try_for_each(|name| sources.add_shield(name, true))?;
-        let project = project::read(setting.places, setting.workspace)?;
+        let project = project::read(setting.places, options.origin.as_deref().unwrap_or(setting.workspace))?;
         let is_ignored =
             project.as_ref().is_some_and(|file| file.layer == Layer::Untrusted && !project::loosening(file).is_empty());
         sources.add_configuration(project)?;
@@ -160,6 +160,9 @@ impl Profile {
             }
         }
         let mut profile = Self { limits, ..compile::compile(&sources.list, options, setting)? };
+        if let Some(origin) = &options.origin {
+            surroundings::set_apart(&mut profile.policy, origin, &options.read, setting);
+        }
         sources.list.iter().for_each(|source| {
             profile.written.update(format!("{} {}\n{}", source.layer, source.text.len(), source.text))
         });

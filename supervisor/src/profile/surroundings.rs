@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use super::compile::real_grant;
 use super::source::Source;
 use super::{Setting, git, project};
-use crate::policy::Rule;
 use crate::policy::files::{FilePolicy, FileRule, Scope};
+use crate::policy::landing::Origin;
 use crate::policy::path_set::PathSet;
 use crate::policy::rule::Permit;
+use crate::policy::{Policy, Rule};
 use crate::{files, paths};
 
 /// How many entries of a protected folder are looked at for symlinks, the shallowest first.
@@ -87,6 +88,23 @@ pub fn alias_below(policy: &mut FilePolicy, folder: &Path) {
                 alias_link(policy, &entry.path, &entry.path);
             }
         }
+    }
+}
+
+/// For a session whose workspace is a copy of `origin`.
+pub fn set_apart(policy: &mut Policy, origin: &Path, granted: &[PathBuf], setting: &Setting<'_>) {
+    let mut readable = PathSet::default();
+    let granted = granted.iter().map(|path| files::real(&setting.current_folder.join(path)));
+    for path in granted
+        .chain(std::env::current_exe())
+        .filter(|path| paths::below(path, origin).is_some_and(|rest| !rest.is_empty()))
+    {
+        readable.add_tree(path);
+    }
+    policy.files.origin = Some(Origin { path: origin.to_owned(), readable });
+    // Deletions are judged when they land, where git can tell what it could restore.
+    if !policy.commands.rules.iter().any(|(rule, _)| rule.locked) {
+        policy.deletion.disposable.add_tree(setting.workspace.to_owned());
     }
 }
 

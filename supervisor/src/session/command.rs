@@ -9,6 +9,7 @@ use anyhow::Context;
 
 use crate::net::Network;
 use crate::profile::Profile;
+use crate::stage::Site;
 use crate::sys::launch::Exec;
 use crate::{files, text};
 
@@ -23,6 +24,12 @@ impl Command {
             (words.first()?, std::env::var_os("PATH").unwrap_or("/usr/local/bin:/usr/bin:/bin".into()));
         let program = if name.as_bytes().contains(&b'/') { name.into() } else { files::find_program(name, &search)? };
         Some(Self { program, words: words.iter().map(|word| word.as_bytes().to_vec()).collect() })
+    }
+
+    /// A program in the real workspace is taken from the copy.
+    pub fn move_into(&mut self, site: &Site, current_folder: &Path) {
+        let whole: PathBuf = files::real_but_last(&current_folder.join(&self.program));
+        self.program = site.inward(&whole).unwrap_or(whole);
     }
 
     pub fn put_first(&mut self, arguments: impl IntoIterator<Item = String>) {
@@ -43,6 +50,12 @@ impl Command {
             self.words.splice(..1, [b"sh".to_vec(), script.into_os_string().into_vec()]);
         }
         let mut variables = profile.environment();
+        if let Some(site) = Site::of(&profile.policy.files) {
+            variables.values_mut().for_each(|value| *value = OsString::from_vec(site.inward_word(value.as_bytes())));
+            variables.insert("PWD".into(), site.current_folder().into());
+            // Or git would take a repository of dotfiles at home for the project's.
+            variables.extend(site.copy.parent().map(|above| ("GIT_CEILING_DIRECTORIES".into(), above.into())));
+        }
         network.add_variables(&mut variables);
         variables.insert("TMPDIR".into(), temp.into());
         // For the agent's hooks, which cannot count on `PATH`.

@@ -25,10 +25,11 @@ use crate::confine::table::Mode;
 use crate::net::Network;
 use crate::policy::files::FilePolicy;
 use crate::policy::path_set::PathSet;
-use crate::profile::{Profile, Setting};
+use crate::profile::{Options, Profile, Setting};
 use crate::repository::Repository;
 use crate::snapshot::store::Store;
 use crate::snapshot::{Rebuildable, Recorder};
+use crate::stage::Site;
 use crate::state::{Record, SessionFolder};
 use crate::sys::launch::Exec;
 use crate::{files, sys, text};
@@ -94,7 +95,9 @@ pub fn set_up(request: &Request<'_>, mut command: Option<Command>) -> anyhow::Re
     let binary_hash = thread::Builder::new().spawn(move || integrity::binary(&places))?;
 
     let current_folder = std::env::current_dir().context("cannot find the current folder")?;
-    let (temp, repository) = (Temp::create()?, Repository::around(request.workspace));
+    let site = request.options.origin.as_ref().map(|origin| Site::between(origin, request.workspace));
+    let (temp, repository) = (Temp::create()?, site.is_none().then(|| Repository::around(request.workspace)).flatten());
+    site.iter().zip(&mut command).for_each(|(site, command)| command.move_into(site, &current_folder));
     let program = command.as_ref().map(|command| current_folder.join(&command.program));
     let (places, workspace) = (request.places, request.workspace);
     let setting =
@@ -114,16 +117,22 @@ pub fn set_up(request: &Request<'_>, mut command: Option<Command>) -> anyhow::Re
     let approvals = Approvals::new(places, profile.approval.clone(), request.flags.is_headless())?;
     let exec = command.map(|command| command.prepare(&profile, &temp.0, &network)).transpose()?;
     // A name that JSON cannot hold only means that nobody removes the folder after a kill.
+    let real_workspace = request.options.origin.as_deref().unwrap_or(workspace);
     let folder = SessionFolder::create(
         places,
-        Record { temp: temp.0.to_str().map(PathBuf::from), ..Record::new(workspace, shown) },
+        Record { temp: temp.0.to_str().map(PathBuf::from), ..Record::new(real_workspace, shown) },
     )?;
-    let settings = exec.as_ref().map(|_| compare_settings(request, &profile));
+    // The settings that matter are those of the real workspace.
+    let unstaged = || Options { origin: None, ..request.options.clone() };
+    let real = site.as_ref().map(|site| Profile::load(&unstaged(), &Setting { workspace: &site.origin, ..setting }));
+    let real: Option<Profile> = real.transpose()?;
+    let settings = exec.as_ref().map(|_| compare_settings(request, real.as_ref().unwrap_or(&profile)));
     let details = json!({
         "version": env!("CARGO_PKG_VERSION"),
         "policy_sha256": profile.hash(&temp.0),
         "reads": if reads == Reads::Kernel { "kernel" } else { "brokered" },
         "kernel": kernel.describe(),
+        "staged_from": site.as_ref().map(|site| text::path(&site.origin)),
         "probes": witness.as_ref().map(Witness::describe),
         "settings": settings.as_ref().map(|settings| json!({"sha256": settings.now, "changes": settings.changes()})),
     });
@@ -151,13 +160,18 @@ pub fn set_up(request: &Request<'_>, mut command: Option<Command>) -> anyhow::Re
     let recorder = Recorder::create(&store, &folder)?;
     let outside = Outside::start(std::mem::take(&mut layers.loose))?;
     let broker = Broker::new(session.clone(), rehearsal, Rebuildable::new(profile.rebuildable), repository, outside)?;
+    if let Some(site) = &site {
+        crate::stage::note_session(workspace, &folder.record.id)?;
+        // Last, so that the paths in flags start at the real current folder.
+        std::env::set_current_dir(site.current_folder()).context("cannot enter the copy")?;
+    }
     let start = Start { exec, layers, filter: compiled, signal_mask, broker, stage, recorder, details, binary_hash };
     Ok((Place { session, folder, store, notable: profile.notable, settings, temp }, start))
 }
 
 fn compare_settings(request: &Request<'_>, profile: &Profile) -> Comparison {
     let now = integrity::settings(&profile.watched, &profile.policy.files);
-    let comparison = Comparison::new(request.places, request.workspace, now);
+    let comparison = Comparison::new(request.places, &profile.policy.files.workspace, now);
     let changes = comparison.changes();
     if !changes.is_empty() && !request.flags.quiet {
         say(&format!("settings that run programs differ from the last session here:\n  {}", changes.join("\n  ")));

@@ -17,11 +17,20 @@ use crate::progress::Progress;
 use crate::sys::fs::{handle_path, open_exact, stat};
 
 const SYMLINK: u32 = 0o120000;
+pub const MAX_SHOWN: u64 = HASHED_SIZE;
 
 /// A git mode and the bytes.
 pub type Blob = (u32, Vec<u8>);
 /// `Err` says why it cannot be shown.
 type Side = Result<Option<Blob>, &'static str>;
+
+/// A path, and its two sides or why they cannot be shown.
+pub type Compared = (PathBuf, Result<[Option<Blob>; 2], &'static str>);
+
+/// With no mode, it is a symlink.
+pub fn blob_of(mode: Option<u32>, bytes: Vec<u8>) -> Blob {
+    (mode.map_or(SYMLINK, file_mode), bytes)
+}
 
 fn before(image: &Image, journal: &Journal) -> anyhow::Result<Side> {
     Ok(match image {
@@ -53,10 +62,28 @@ fn after(path: &Path, left: Option<&Left>, journal: &Journal, tree: &mut Tree) -
     })
 }
 
-/// Calls `show` with the diff. Returns the changed files that are not in it, and why.
-pub fn with_diff(
+/// The selected changes of a session.
+pub fn compare(
     journal: &Journal,
     selection: &Selection,
+) -> anyhow::Result<impl Iterator<Item = anyhow::Result<Compared>>> {
+    let (left, mut tree, mut progress) = (journal.left()?, Tree::default(), Progress::on_terminal());
+    Ok(journal.saved.iter().enumerate().filter_map(move |(number, (path, versions))| {
+        progress.show("comparing", number, journal.saved.len());
+        let left = left.as_ref().map(|left| &left[number]);
+        let (image, _) =
+            selection.image(versions).filter(|_| selection.has(path) && super::git_folder_of(path).is_none())?;
+        if left.is_some_and(|left| left.change.is_none() && (left.foreign || *image == versions[0].state)) {
+            return None;
+        }
+        let sides = before(image, journal).and_then(|old| Ok((old, after(path, left, journal, &mut tree)?)));
+        Some(sides.map(|(old, new)| (path.clone(), old.and_then(|old| Ok([old, new?])))))
+    }))
+}
+
+/// Calls `show` with the diff. Returns the changed files that are not in it, and why.
+pub fn with_diff(
+    changes: impl Iterator<Item = anyhow::Result<Compared>>,
     workspace: &Path,
     binary: bool,
     show: impl FnOnce(&Diff<'_>) -> anyhow::Result<()>,
@@ -65,26 +92,14 @@ pub fn with_diff(
     let _memory = odb.add_new_mempack_backend(1)?;
     let git = Repository::from_odb(Odb::new()?)?;
     git.set_odb(&odb)?;
-    let (left, mut indexes, mut omitted) = (journal.left()?, [Index::new()?, Index::new()?], Vec::new());
-    let (mut tree, mut progress) = (Tree::default(), Progress::on_terminal());
-    for (number, (path, versions)) in journal.saved.iter().enumerate() {
-        progress.show("comparing", number, journal.saved.len());
-        let left = left.as_ref().map(|left| &left[number]);
-        let Some((image, _)) =
-            selection.image(versions).filter(|_| selection.has(path) && super::git_folder_of(path).is_none())
-        else {
-            continue;
+    let (mut indexes, mut omitted) = ([Index::new()?, Index::new()?], Vec::new());
+    for change in changes {
+        let (path, sides) = change?;
+        let sides = match (sides, paths::below(&path, workspace)) {
+            (Ok([None, None]), _) => continue,
+            (_, None) => Err("it lies outside the workspace"),
+            (sides, Some(name)) => sides.map(|sides| (name, sides)),
         };
-        if left.is_some_and(|left| left.change.is_none() && (left.foreign || *image == versions[0].state)) {
-            continue;
-        }
-        let sides =
-            match (before(image, journal)?, after(path, left, journal, &mut tree)?, paths::below(path, workspace)) {
-                (Ok(None), Ok(None), _) => continue,
-                (.., None) => Err("it lies outside the workspace"),
-                (Ok(old), Ok(new), Some(name)) => Ok((name, [old, new])),
-                (Err(why), ..) | (_, Err(why), _) => Err(why),
-            };
         let mut add = |(name, sides): (&[u8], [Option<Blob>; 2])| {
             let mut present = indexes.iter_mut().zip(sides).filter_map(|(index, side)| Some((index, side?)));
             present.try_for_each(|(index, (mode, bytes))| {
@@ -95,7 +110,6 @@ pub fn with_diff(
             omitted.push((path.clone(), why));
         }
     }
-    drop((tree, progress));
     let [old, new] = indexes.map(|mut index| index.write_tree_to(&git).and_then(|id| git.find_tree(id)));
     let mut options = DiffOptions::new();
     let mut diff = git.diff_tree_to_tree(

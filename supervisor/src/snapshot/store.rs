@@ -41,6 +41,8 @@ pub struct Store {
 pub struct Collected {
     pub expired: usize,
     pub archived: usize,
+    /// Staged copies that were removed.
+    pub copies: usize,
     pub before: u64,
     pub after: u64,
     pub failures: Vec<String>,
@@ -169,7 +171,8 @@ impl Store {
     pub fn collect(&self, mut progress: Option<&mut Progress>) -> anyhow::Result<Collected> {
         state::private_folder(&self.places.state)?;
         open_number(&self.places.state.join("collected"))?.set_modified(SystemTime::now())?;
-        let mut collected = Collected { before: self.count()?.1, ..Collected::default() };
+        let (copies, failures) = crate::stage::sweep(&self.places);
+        let mut collected = Collected { before: self.count()?.1, copies, failures, ..Collected::default() };
         let mut kept = Vec::new();
         for mut session in SessionFolder::everywhere(&self.places)? {
             let is_tidy =

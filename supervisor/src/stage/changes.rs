@@ -1,0 +1,227 @@
+//! Finds what has changed in the copy, and puts each change before the policy.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::pair::{Agreed, Pair};
+use super::quota;
+use super::side::{Found, Print};
+use crate::policy::Verdict;
+use crate::policy::deletion::MASS_DELETION;
+use crate::policy::landing::{self, Judge, MAX_JUDGED, State};
+use crate::policy::rule::{Permit, Rule};
+use crate::profile::Profile;
+use crate::repository::Repository;
+use crate::snapshot::{Coverage, Kind, Rebuildable};
+use crate::{files, paths, text};
+
+pub static UNSTEADY: Rule =
+    Rule::block("conflict", "it is still being changed in the copy", Permit::By("run `supervise apply` again"));
+
+pub struct Change {
+    pub path: PathBuf,
+    pub old: Agreed,
+    pub new: Print,
+    /// The rebuildable folder that it lies in.
+    pub rebuildable: Option<PathBuf>,
+    /// It was replaced while we looked.
+    pub is_unsteady: bool,
+}
+
+pub struct Judged<'p> {
+    pub change: Change,
+    pub verdict: Verdict<'p>,
+    /// It deletes a file that git could not restore.
+    pub is_loss: bool,
+}
+
+impl Change {
+    pub fn kind(&self) -> Kind {
+        match (&self.old.copy, &self.new) {
+            (Print::Absent, _) => Kind::Created,
+            (_, Print::Absent) => Kind::Deleted,
+            _ => Kind::Modified,
+        }
+    }
+
+    /// Only a folder comes or goes.
+    pub fn is_of_folder(&self) -> bool {
+        matches!((&self.old.copy, &self.new), (Print::Absent, Print::Folder) | (Print::Folder, Print::Absent))
+    }
+}
+
+fn state<'a>((print, bytes): &'a (Print, Option<Vec<u8>>)) -> State<'a> {
+    match print {
+        Print::Absent => State::Absent,
+        Print::Folder => State::Folder,
+        Print::File { mode, .. } => State::File { mode: *mode, bytes: bytes.as_deref() },
+        Print::Symlink { target } => State::Symlink(paths::bytes(target)),
+        Print::Special | Print::Closed => State::Special,
+    }
+}
+
+fn digest(print: &Print) -> Option<&str> {
+    if let Print::File { blake3, size: 1.., .. } = print { Some(blake3) } else { None }
+}
+
+impl Pair {
+    /// The changes that have not been told, a folder before what it holds.
+    pub fn changes(&mut self) -> anyhow::Result<Vec<Change>> {
+        let found: BTreeMap<PathBuf, Found> = self.survey(true).context("cannot read the copy")?;
+        if found.is_empty() {
+            return Ok(Vec::new());
+        }
+        let size: u64 = found.values().map(quota::cost).sum();
+        ensure!(size <= self.site.max_size, "{}", quota::exceeded("the copy", self.site.max_size));
+        let (mut changes, mut rebuildable) = (Vec::new(), Rebuildable::new(self.profile.rebuildable.clone()));
+        for (path, what) in found {
+            let new: Print = match what {
+                Found::Absent => Print::Absent,
+                Found::Closed | Found::Unsteady => Print::Closed,
+                Found::Is(stat) if stat.is_dir() => Print::Folder,
+                Found::Is(stat) => {
+                    self.copy.settle(&path, &stat);
+                    self.copy.side.print(&path).with_context(|| format!("cannot read {}", text::path(&path)))?
+                }
+            };
+            let old: Agreed = self.agreed(&path);
+            if new == old.copy {
+                self.told.remove(&path);
+            } else if self.told.get(&path) != Some(&new) {
+                let (rebuildable, is_unsteady) =
+                    (self.unit_of(&path, &mut rebuildable), matches!(what, Found::Unsteady));
+                changes.push(Change { path, old, new, rebuildable, is_unsteady });
+            }
+        }
+        Ok(changes)
+    }
+
+    fn unit_of(&self, path: &Path, rebuildable: &mut Rebuildable) -> Option<PathBuf> {
+        let (whole, top) = (self.copy.side.absolute(path), paths::bytes(&self.site.copy).len());
+        let inside = |whole: &Path| paths::below(whole, &self.site.copy).map(|rest| paths::path(rest).to_owned());
+        match rebuildable.coverage(&whole, top, |marker, _| marker.symlink_metadata().is_ok()) {
+            Coverage::Saved => None,
+            Coverage::Root => Some(path.to_owned()),
+            Coverage::Skipped(length) => inside(paths::path(&paths::bytes(&whole)[..length])),
+        }
+    }
+
+    pub fn is_left_out(&self, path: &Path) -> bool {
+        path.ancestors().any(|above| self.base.get(above).is_some_and(|agreed| agreed.real == Print::Closed))
+    }
+
+    /// `released` are the paths that the user has named.
+    pub fn judge<'p>(
+        &self,
+        profile: &'p Profile,
+        changes: Vec<Change>,
+        released: &[PathBuf],
+    ) -> anyhow::Result<Vec<Judged<'p>>> {
+        let (judge, links) = (Judge::new(&profile.policy, &profile.notable)?, self.real_links());
+        let git = std::cell::LazyCell::new(|| Repository::around(&self.site.origin));
+        let mut judged: Vec<Judged<'p>> = Vec::new();
+        for change in changes {
+            let (path, is_left_out) = (self.real.side.absolute(&change.path), self.is_left_out(&change.path));
+            let is_read: bool = !is_left_out && change.rebuildable.is_none();
+            let read = |side: &super::side::Side, print: &Print| match print {
+                Print::File { .. } if is_read => side.read(&change.path, MAX_JUDGED),
+                _ => Ok((print.clone(), None)),
+            };
+            let (old, new) = (read(&self.real.side, &change.old.real)?, read(&self.copy.side, &change.new)?);
+            let by_link =
+                |(link, target): &(PathBuf, PathBuf)| paths::below(&path, target).map(|rest| paths::join(link, rest));
+            let aliases: Vec<PathBuf> = links.iter().filter_map(by_link).collect();
+            let is_rebuildable: bool = change.rebuildable.is_some();
+            let verdict: Verdict<'p> = match () {
+                () if change.is_unsteady || new.0 != change.new => (&UNSTEADY).into(),
+                () if change.new == Print::Closed => (&landing::UNREADABLE).into(),
+                () => {
+                    let (old, new) = (state(&old), state(&new));
+                    judge.decide(&landing::Change {
+                        path: &path,
+                        aliases: &aliases,
+                        old,
+                        new,
+                        is_left_out,
+                        is_rebuildable,
+                    })
+                }
+            };
+            let can_restore = |git: &Repository| old.1.as_ref().is_some_and(|bytes| git.can_restore(&path, bytes));
+            let is_loss: bool =
+                matches!((&change.old.real, &change.new), (Print::File { .. }, Print::Absent | Print::Folder))
+                    && verdict.allows()
+                    && !profile.policy.deletion.disposable.contains(&path)
+                    && !git.as_ref().is_some_and(can_restore);
+            judged.push(Judged { change, verdict, is_loss });
+        }
+        judged.iter_mut().for_each(|one| one.release(released));
+        hold_what_goes_with_held(&mut judged);
+        self.count_losses(profile, &mut judged, released);
+        Ok(judged)
+    }
+
+    /// Each symlink of the workspace that leads to another place in it, and that place.
+    fn real_links(&self) -> Vec<(PathBuf, PathBuf)> {
+        let links = self.base.iter().filter(|(path, agreed)| {
+            matches!(agreed.real, Print::Symlink { .. }) && !path.iter().any(|name| name == "node_modules")
+        });
+        let resolved = links.map(|(path, _)| self.real.side.absolute(path)).map(|link| (files::real(&link), link));
+        resolved
+            .filter(|(target, _)| paths::within(target, &self.site.origin))
+            .map(|(target, link)| (link, target))
+            .collect()
+    }
+
+    /// All of them land, or none: half of a folder is of use to nobody.
+    fn count_losses<'p>(&self, profile: &'p Profile, judged: &mut [Judged<'p>], released: &[PathBuf]) {
+        let landing = judged.iter().filter(|one| one.verdict.allows());
+        let moved: FxHashSet<String> = landing.filter_map(|one| digest(&one.change.new)).map(str::to_owned).collect();
+        for one in judged.iter_mut() {
+            one.is_loss &= one.verdict.allows() && !digest(&one.change.old.real).is_some_and(|old| moved.contains(old));
+        }
+        let (mut losses, now) = (self.losses.1.clone(), self.losses.0.elapsed());
+        losses.extend(judged.iter().filter(|one| one.is_loss).skip(1).map(|_| now));
+        let verdict: Verdict<'p> = profile.policy.deletion.decide(&losses, now);
+        if std::ptr::eq(verdict.rule, &MASS_DELETION) {
+            for one in judged.iter_mut().filter(|one| one.is_loss) {
+                one.verdict = verdict.clone();
+                one.release(released);
+            }
+        }
+    }
+}
+
+impl Judged<'_> {
+    fn release(&mut self, released: &[PathBuf]) {
+        let rule: &Rule = self.verdict.rule;
+        if !self.verdict.allows()
+            && !std::ptr::eq(rule, &UNSTEADY)
+            && landing::is_releasable(rule)
+            && released.iter().any(|named| self.change.path.starts_with(named))
+        {
+            self.verdict = Verdict::about(&landing::RELEASED, rule.id.to_string());
+        }
+    }
+}
+
+/// A file is not deleted if it moved to a path that is held back, or if what replaces its folder is.
+fn hold_what_goes_with_held(judged: &mut [Judged<'_>]) {
+    let (mut by_path, mut by_content) = (FxHashMap::<&Path, usize>::default(), FxHashMap::<&str, usize>::default());
+    for (index, one) in judged.iter().enumerate().filter(|(_, one)| !one.verdict.allows() && !one.verdict.rule.quiet) {
+        by_path.extend((one.change.new != Print::Absent).then_some((one.change.path.as_path(), index)));
+        by_content.extend(digest(&one.change.new).map(|digest| (digest, index)));
+    }
+    let deleted = judged.iter().enumerate().filter(|(_, one)| one.verdict.allows() && one.change.new == Print::Absent);
+    let with_held = |(index, one): (usize, &Judged<'_>)| {
+        let above = one.change.path.ancestors().find_map(|above| by_path.get(above));
+        Some((index, *above.or_else(|| by_content.get(digest(&one.change.old.copy)?))?))
+    };
+    for (index, held) in deleted.filter_map(with_held).collect::<Vec<(usize, usize)>>() {
+        let detail: String = format!("its deletion goes with {}", text::path(&judged[held].change.path));
+        judged[index].verdict = Verdict::about(judged[held].verdict.rule, detail);
+    }
+}

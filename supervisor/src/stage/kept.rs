@@ -1,0 +1,198 @@
+//! `--stage`: a copy that outlasts its session, until it is applied or discarded.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+
+use super::Landing;
+use super::changes::Change;
+use super::ledger::Ledger;
+use super::pair::Pair;
+use super::shelf::{Recipe, Shelf};
+use super::side::{Print, Side};
+use crate::policy::landing::git_folder;
+use crate::profile::{Options, Profile, Setting};
+use crate::session::{self, FAILED, Request, say};
+use crate::snapshot::diff::{Blob, Compared, MAX_SHOWN, blob_of};
+use crate::state::Places;
+use crate::{files, paths, sys, text};
+
+/// How many changes the summary names.
+const SHOWN: usize = 8;
+
+/// The policy of the real workspace. No grant opens a secret for an apply, since only `--allow` releases a change.
+fn load(places: &Places, workspace: &Path, recipe: &Recipe, read: &[PathBuf]) -> anyhow::Result<Arc<Profile>> {
+    let current_folder: &Path = &std::env::current_dir().context("cannot find the current folder")?;
+    let temp: &Path = &files::real(&std::path::absolute(std::env::temp_dir())?).join("supervise-session");
+    let program: Option<&Path> = recipe.program.as_ref().map(Path::new);
+    let (profile, shield) = (recipe.profile.clone(), recipe.shields.clone());
+    let options = Options { profile, shield, read: read.to_vec(), ..Options::default() };
+    Profile::load(&options, &Setting { places, workspace, current_folder, temp, program }).map(Arc::new)
+}
+
+fn recipe_of(request: &Request<'_>, name: &OsString) -> anyhow::Result<Recipe> {
+    let is_path = |name: &Path| paths::bytes(name).contains(&b'/');
+    let profile =
+        request.options.profile.as_ref().map(|profile| match is_path(profile.as_ref()) || profile.ends_with(".toml") {
+            true if !profile.starts_with('~') => {
+                std::path::absolute(profile).map(|path| path.to_string_lossy().into_owned())
+            }
+            _ => Ok(profile.clone()),
+        });
+    let program: Option<PathBuf> = match is_path(name.as_ref()) {
+        true => Some(name.into()),
+        false => files::find_program(name, &std::env::var_os("PATH").unwrap_or_default()),
+    };
+    let whole = |path: Option<&PathBuf>| path.map(|path| std::path::absolute(path).map(OsString::from)).transpose();
+    Ok(Recipe {
+        profile: profile.transpose()?,
+        shields: request.options.shield.clone(),
+        program: whole(program.as_ref())?,
+        collector: whole(request.audit.collector.as_ref())?,
+    })
+}
+
+/// Runs the command in a new copy. Returns the exit status.
+pub fn run(request: &Request<'_>, words: &[OsString]) -> anyhow::Result<u8> {
+    // It refuses, and says why.
+    if sys::notify::already_supervised() {
+        return session::run(request, words);
+    }
+    let recipe: Recipe = recipe_of(request, &words[0])?;
+    let profile: Arc<Profile> = load(request.places, request.workspace, &recipe, &request.options.read)?;
+    let mut shelf = Shelf::create(Some(request.places), &profile, recipe)?;
+    let mut pair = Pair::fill(profile, &shelf.copy(), false)?;
+    shelf.save_base(&pair.base)?;
+    if !request.flags.quiet {
+        let left_out = pair.base.iter().filter(|(_, agreed)| agreed.real == Print::Closed);
+        let names: Vec<String> = left_out.map(|(path, _)| text::path(path)).collect();
+        let without = (!names.is_empty()).then(|| format!(", without {}", text::shorten(&names.join(", "), 200)));
+        say(&format!("working in a copy{}", without.unwrap_or_default()));
+    }
+    let status: anyhow::Result<u8> = pair.site.clone().run(request, words);
+    shelf.keep(shelf.has_session());
+    let status: u8 = status?;
+    // An apply may have landed a part meanwhile.
+    pair.base = shelf.base()?;
+    let changes: Vec<Change> = match pair.changes() {
+        Ok(changes) => changes,
+        Err(error) => {
+            say(&format!("{error:#}\n`supervise apply --discard` removes the copy"));
+            return Ok(FAILED);
+        }
+    };
+    shelf.keep(!changes.is_empty());
+    if !request.flags.quiet {
+        say(&summary(&changes, &shelf));
+    }
+    Ok(status)
+}
+
+/// The paths worth a line: a folder only if it is empty or stands for all that it holds.
+fn headlines(changes: &[Change]) -> Vec<(&Path, &Change)> {
+    let mut lines: Vec<(&Path, &Change)> = Vec::new();
+    for change in changes {
+        let path: &Path = change.rebuildable.as_deref().or(git_folder(&change.path)).unwrap_or(&change.path);
+        match lines.last() {
+            Some((last, _)) if *last == path => continue,
+            Some((last, above)) if above.is_of_folder() && path.starts_with(last) => _ = lines.pop(),
+            _ => {}
+        }
+        lines.push((path, change));
+    }
+    lines
+}
+
+fn summary(changes: &[Change], shelf: &Shelf) -> String {
+    let lines: Vec<(&Path, &Change)> = headlines(changes);
+    if lines.is_empty() {
+        return "nothing is left to apply, so the copy is removed".to_owned();
+    }
+    let mut summary: String = format!(
+        "{} staged; `supervise diff` shows and `supervise apply` lands that, for the next {}",
+        text::count(lines.len(), "change"),
+        humantime::format_duration(shelf.kept_for())
+    );
+    for (path, change) in lines.iter().take(SHOWN) {
+        summary += &format!("\n  {:8} {}", change.kind(), text::path(path));
+    }
+    if lines.len() > SHOWN {
+        summary += &format!("\n  and {} more", lines.len() - SHOWN);
+    }
+    summary
+}
+
+/// The copy of a staged session, which may still run.
+pub struct Kept {
+    pub shelf: Shelf,
+    pair: Pair,
+}
+
+impl Kept {
+    pub fn open(places: &Places, shelf: Shelf) -> anyhow::Result<Self> {
+        let profile: Arc<Profile> = load(places, &shelf.record.workspace, &shelf.record.recipe, &[])?;
+        Ok(Self { pair: Pair::open(profile, &shelf.copy(), shelf.base()?)?, shelf })
+    }
+
+    /// How many changes wait.
+    pub fn count(&mut self) -> anyhow::Result<usize> {
+        Ok(headlines(&self.pair.changes()?).len())
+    }
+
+    /// What an apply would do. `released` are relative paths that the user has named.
+    pub fn rehearse(&mut self, released: &[PathBuf]) -> anyhow::Result<Landing> {
+        self.pair.land(true, released, None)
+    }
+
+    /// Lands what is allowed, as a session called `label`. The caller has claimed the shelf.
+    pub fn apply(&mut self, places: &Places, label: String, released: &[PathBuf]) -> anyhow::Result<Landing> {
+        let mut ledger = Ledger::new(places, &self.pair.profile, label);
+        ledger.audit.collector = self.shelf.record.recipe.collector.as_ref().map(PathBuf::from);
+        let landing: anyhow::Result<Landing> = self.pair.land(true, released, Some((&mut ledger, None)));
+        let status: u8 = landing.as_ref().map_or(FAILED, |landing| u8::from(!landing.is_whole()));
+        let closed: anyhow::Result<()> = ledger.close(status).and(self.shelf.save_base(&self.pair.base));
+        landing.and_then(|landing| closed.map(|()| landing))
+    }
+
+    /// Each changed file below the absolute paths `wanted`, or anywhere: as the workspace has it, and as the copy has.
+    pub fn compare(&mut self, wanted: &[PathBuf]) -> anyhow::Result<impl Iterator<Item = anyhow::Result<Compared>>> {
+        let (mut changes, pair): (Vec<Change>, &Pair) = (self.pair.changes()?, &self.pair);
+        let whole = |path: &Path| pair.real.side.absolute(path);
+        for path in wanted {
+            let is_changed: bool = changes.iter().any(|change| paths::within(&whole(&change.path), path));
+            ensure!(is_changed, "the copy has no change at {}", text::relative(path, &pair.site.origin));
+        }
+        changes.retain(|change| match (wanted, &change.rebuildable) {
+            _ if change.is_of_folder() || git_folder(&change.path).is_some() => false,
+            ([], unit) => unit.is_none(),
+            _ => wanted.iter().any(|path| paths::within(&whole(&change.path), path)),
+        });
+        Ok(changes.into_iter().map(move |change| {
+            let read = |side: &Side| side.read(&change.path, MAX_SHOWN);
+            // What was not copied may be a secret.
+            let was_copied: bool = change.old.copy != Print::Absent;
+            let old = if was_copied { read(&pair.real.side)? } else { (Print::Absent, None) };
+            if was_copied && old.0 != change.old.real {
+                say(&format!(
+                    "{} was changed in the workspace too, and is compared with that",
+                    text::path(&change.path)
+                ));
+            }
+            let new = read(&pair.copy.side)?;
+            Ok((whole(&change.path), shown(old).and_then(|old| Ok([old, shown(new)?]))))
+        }))
+    }
+}
+
+fn shown((print, bytes): (Print, Option<Vec<u8>>)) -> Result<Option<Blob>, &'static str> {
+    match print {
+        Print::File { mode, .. } => {
+            bytes.map(|bytes| Some(blob_of(Some(mode), bytes))).ok_or("it is larger than 16 MiB")
+        }
+        Print::Symlink { target } => Ok(Some(blob_of(None, paths::bytes(&target).to_vec()))),
+        Print::Absent | Print::Folder => Ok(None),
+        Print::Special | Print::Closed => Err("it is no file that can be read"),
+    }
+}

@@ -1,0 +1,224 @@
+//! Makes the allowed changes in the real workspace. Each path changes in one step, after its old state is saved.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use serde_json::json;
+
+use super::changes::{Change, Judged, UNSTEADY};
+use super::ledger::Ledger;
+use super::pair::{Pair, subtree};
+use super::side::{Draft, Print};
+use super::{Conflict, Held, Landing};
+use crate::audit::{Entry, Trail};
+use crate::policy::landing::{self, git_folder};
+use crate::policy::rule::Permit;
+use crate::policy::{Rule, Verdict};
+use crate::session::tasks::Caller;
+use crate::sys::fs::{self, Stat};
+use crate::{session, text};
+
+static CONFLICT: Rule = Rule::block("conflict", "it did not land", Permit::By("merge the two versions by hand"));
+const CHANGED_MEANWHILE: &str = "it was changed in the workspace meanwhile";
+
+/// Where landings are saved and recorded. A dry run has none.
+pub type Books<'a> = Option<(&'a mut Ledger, Option<&'a Trail>)>;
+
+struct Lander<'a> {
+    pair: &'a mut Pair,
+    books: Books<'a>,
+    landing: Landing,
+}
+
+impl Pair {
+    /// With `is_thorough` it reads every file, and trusts neither events nor times.
+    pub fn land(&mut self, is_thorough: bool, released: &[PathBuf], books: Books<'_>) -> anyhow::Result<Landing> {
+        if is_thorough {
+            self.copy.doubt_all();
+        }
+        let books = books.map(|(ledger, trail)| (&mut *ledger, trail));
+        let mut lander = Lander { pair: self, books, landing: Landing::default() };
+        let result: anyhow::Result<Landing> = lander.run(released).map(|()| lander.landing);
+        result.inspect_err(|_| self.copy.doubt_all())
+    }
+}
+
+impl Lander<'_> {
+    fn run(&mut self, released: &[PathBuf]) -> anyhow::Result<()> {
+        let changes: Vec<Change> = self.pair.changes()?;
+        for named in released {
+            let is_changed: bool = changes.iter().any(|change| change.path.starts_with(named));
+            ensure!(is_changed, "the copy has no change at {}", text::path(named));
+        }
+        for Conflict { path, reason } in std::mem::take(&mut self.pair.overwritten) {
+            self.conflict(&path, reason)?;
+        }
+        if changes.is_empty() {
+            return Ok(());
+        }
+        let profile = self.pair.profile.clone();
+        let judged: Vec<Judged<'_>> = self.pair.judge(&profile, changes, released)?;
+        // A folder is worth a line only when no other change shows it.
+        let is_leaf = |index: usize| {
+            !judged.get(index + 1).is_some_and(|next| next.change.path.starts_with(&judged[index].change.path))
+        };
+        // What goes comes first, from the inside out, so that another kind of file can take its place.
+        let (goes, comes): (Vec<usize>, Vec<usize>) =
+            (0..judged.len()).partition(|&index| judged[index].change.new == Print::Absent);
+        for index in goes.into_iter().rev().chain(comes) {
+            let (one, change) = (&judged[index], &judged[index].change);
+            let is_shown: bool = !change.is_of_folder() || is_leaf(index);
+            match () {
+                () if std::ptr::eq(one.verdict.rule, &UNSTEADY) => self.retry_later(&change.path)?,
+                () if !one.verdict.allows() => self.hold(one, is_shown)?,
+                // It is made with the first file that lands in it.
+                () if !is_shown && change.new == Print::Folder => {}
+                () => self.carry_over(one, is_shown)?,
+            }
+        }
+        self.landing.landed.sort_by(|a, b| a.0.cmp(&b.0));
+        self.landing.held.sort_by(|a, b| a.path.cmp(&b.path));
+        self.landing.conflicts.sort_by(|a, b| a.path.cmp(&b.path));
+        Ok(())
+    }
+
+    fn record(&mut self, path: &Path, verdict: &Verdict<'_>, details: Option<serde_json::Value>) -> anyhow::Result<()> {
+        let Some((ledger, trail)) = &mut self.books else { return Ok(()) };
+        let target: String = text::path(&self.pair.real.side.absolute(path));
+        let mut entry: Entry = session::entry(&Caller::supervisor(), "apply", "land", target, verdict, || None);
+        if let Some(refusal) =
+            entry.refusal.as_mut().filter(|_| landing::is_releasable(verdict.rule) && verdict.rule.id != CONFLICT.id)
+        {
+            refusal.permit = format!("supervise apply --allow {}", text::word(crate::paths::bytes(path)));
+        }
+        ledger.record(Entry { details, ..entry }, *trail).context("cannot write the audit trail, so no more can land")
+    }
+
+    fn hold(&mut self, Judged { change, verdict, .. }: &Judged<'_>, is_shown: bool) -> anyhow::Result<()> {
+        let rule: &Rule = verdict.rule;
+        // These are told as a whole.
+        let unit: Option<&Path> = match () {
+            () if std::ptr::eq(rule, &landing::GIT_FOLDER) => git_folder(&change.path),
+            () if std::ptr::eq(rule, &landing::REBUILDABLE) => change.rebuildable.as_deref(),
+            () => None,
+        };
+        let is_new: bool = match unit {
+            Some(unit) => self.pair.told_units.insert(unit.to_owned()),
+            None => true,
+        };
+        if is_new && (is_shown || unit.is_some()) {
+            let path: &Path = unit.unwrap_or(&change.path);
+            self.record(path, verdict, Some(json!({"change": change.kind()})))?;
+            self.landing.held.push(Held {
+                path: path.to_owned(),
+                rule: rule.id.to_string(),
+                reason: text::escape(verdict.reason().as_bytes()),
+                is_releasable: landing::is_releasable(rule),
+                is_quiet: std::ptr::eq(rule, &landing::REBUILDABLE),
+            });
+        }
+        self.pair.told.insert(change.path.clone(), change.new.clone());
+        Ok(())
+    }
+
+    fn conflict(&mut self, path: &Path, reason: String) -> anyhow::Result<()> {
+        self.record(path, &Verdict::about(&CONFLICT, reason.clone()), None)?;
+        self.landing.conflicts.push(Conflict { path: path.to_owned(), reason });
+        Ok(())
+    }
+
+    fn retry_later(&mut self, path: &Path) -> anyhow::Result<()> {
+        self.pair.copy.watch.suspect(path);
+        self.conflict(path, UNSTEADY.reason.to_string())
+    }
+
+    fn carry_over(&mut self, one: &Judged<'_>, is_shown: bool) -> anyhow::Result<()> {
+        let (change, path) = (&one.change, one.change.path.as_path());
+        let seen: Option<Stat> = self.pair.real.side.find(path).ok().flatten().map(|(_, stat)| stat);
+        let present: Print = self.pair.real.side.print(path)?;
+        if present == change.new {
+            self.pair.agree(path, present, change.new.clone());
+            return Ok(());
+        }
+        if present != change.old.real {
+            self.pair.told.insert(path.to_owned(), change.new.clone());
+            return self.conflict(path, CHANGED_MEANWHILE.to_owned());
+        }
+        // A folder stays for what is left in it, such as a secret.
+        let holds_more = || subtree(&self.pair.base, path).nth(1).is_some();
+        if change.new == Print::Absent && (holds_more() || self.books.is_none() && !is_shown) {
+            return Ok(());
+        }
+        if is_shown {
+            let blake3 = if let Print::File { blake3, .. } = &change.new { Some(blake3) } else { None };
+            let details = json!({"change": change.kind(), "blake3": blake3, "held_by": one.verdict.detail});
+            self.record(path, &one.verdict, Some(details))?;
+        }
+        match self.change_real(change, seen) {
+            Ok(Some(real)) => {
+                self.pair.agree(path, real, change.new.clone());
+                self.pair.losses.1.extend(one.is_loss.then(|| self.pair.losses.0.elapsed()));
+                self.landing.landed.extend(is_shown.then(|| (path.to_owned(), change.kind())));
+                Ok(())
+            }
+            Ok(None) => self.retry_later(path),
+            Err(error) if change.is_of_folder() && error.kind() == io::ErrorKind::DirectoryNotEmpty => Ok(()),
+            Err(error) => {
+                self.pair.told.insert(path.to_owned(), change.new.clone());
+                self.conflict(path, text::escape(error.to_string().as_bytes()))
+            }
+        }
+    }
+
+    /// Returns what is at the real path now, or `None` if the copy no longer has the bytes that were judged.
+    fn change_real(&mut self, change: &Change, seen: Option<Stat>) -> io::Result<Option<Print>> {
+        let Some((ledger, _)) = &mut self.books else { return Ok(Some(change.new.clone())) };
+        let (real, copy, path) = (&self.pair.real.side, &self.pair.copy.side, change.path.as_path());
+        let mut made: Vec<PathBuf> = Vec::new();
+        let mut folder = || {
+            real.make_folder(path.parent().unwrap_or(path), &mut |folder| {
+                made.push(folder.to_owned());
+                ledger.save(real, folder)
+            })
+        };
+        let (draft, print, file): (Option<Draft>, Print, Option<Stat>) = match &change.new {
+            Print::File { mode, size, blake3 } => {
+                let is_same_size = |(_, stat): &(_, Stat)| stat.is_file() && stat.size == *size;
+                let Some(source) = copy.find(path)?.filter(is_same_size) else { return Ok(None) };
+                // Nobody else gains the right to change it.
+                let mode: u32 = mode & !(0o002 & !seen.filter(Stat::is_file).map_or(0, |old| old.mode));
+                let (draft, poured, file) = Draft::file(folder()?, &source, mode)?;
+                if poured != change.new {
+                    return Ok(None);
+                }
+                (Some(draft), Print::File { mode, size: *size, blake3: blake3.clone() }, Some(fs::stat(&file)?))
+            }
+            Print::Symlink { target } => {
+                let target: PathBuf = self.pair.site.outward(target).unwrap_or_else(|| target.clone());
+                (Some(Draft::symlink(folder()?, &target)?), Print::Symlink { target }, None)
+            }
+            Print::Folder => folder().map(|_| (None, Print::Folder, None))?,
+            Print::Absent => (None, Print::Absent, None),
+            Print::Special | Print::Closed => return Err(io::Error::other("it is no file, folder or symlink")),
+        };
+        ledger.save(real, path)?;
+        // A folder's times change with what it holds.
+        let brief = |stat: Stat| (stat.id, stat.is_file().then_some((stat.size, stat.modified, stat.changed)));
+        if real.find(path)?.map(|(_, stat)| brief(stat)) != seen.map(brief) {
+            return Err(io::Error::other(CHANGED_MEANWHILE));
+        }
+        let was_folder: bool = change.old.real == Print::Folder;
+        if seen.is_some() && (was_folder || draft.is_none()) && !real.remove(path, was_folder)? {
+            return Err(io::ErrorKind::DirectoryNotEmpty.into());
+        }
+        match draft {
+            Some(draft) => draft.install(path, seen.is_some() && !was_folder)?,
+            None if print == Print::Folder => drop(real.make_folder(path, &mut |_| Ok(()))?),
+            None => {}
+        }
+        file.iter().for_each(|file| ledger.note_own(file.id));
+        made.iter().for_each(|folder| self.pair.agree(folder, Print::Folder, Print::Folder));
+        Ok(Some(print))
+    }
+}

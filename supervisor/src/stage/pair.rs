@@ -1,0 +1,186 @@
+//! The workspace and its copy, and what each path was when the two last agreed.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::io;
+use std::ops::Bound;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::Context;
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use super::ledger::Ledger;
+use super::settings::Terms;
+use super::side::{Found, Print, Side, time_of};
+use super::sieve::Sieve;
+use super::watch::Watch;
+use super::{Conflict, Site};
+use crate::policy::landing::git_folder;
+use crate::policy::path_set::PathSet;
+use crate::profile::Profile;
+use crate::session::say;
+use crate::sys::fs::Stat;
+use crate::{paths, text};
+
+/// File times come from a coarse clock, so a file that changed this recently can change again unseen.
+const CLOCK_SLACK: Duration = Duration::from_secs(2);
+
+/// The two differ for a symlink that was translated, and for what was left out.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Agreed {
+    pub real: Print,
+    pub copy: Print,
+}
+
+pub type Base = BTreeMap<PathBuf, Agreed>;
+
+pub struct Tree {
+    pub side: Side,
+    pub watch: Watch,
+    /// Files that need not be read again while they look like this.
+    settled: FxHashMap<PathBuf, Stat>,
+}
+
+pub struct Pair {
+    pub profile: Arc<Profile>,
+    pub site: Site,
+    pub skipped: PathSet,
+    pub real: Tree,
+    pub copy: Tree,
+    pub base: Base,
+    pub sieve: Sieve,
+    /// What stayed behind and was told, as it was then.
+    pub told: BTreeMap<PathBuf, Print>,
+    /// The folders that were told as a whole.
+    pub told_units: BTreeSet<PathBuf>,
+    /// What a refresh overwrote in the copy, for the next landing to tell.
+    pub overwritten: Vec<Conflict>,
+    /// When files were deleted that git could not restore, counted from the start.
+    pub losses: (Instant, VecDeque<Duration>),
+}
+
+/// `root` and what lies below it.
+pub fn subtree<'m, T>(map: &'m BTreeMap<PathBuf, T>, root: &Path) -> impl Iterator<Item = (&'m PathBuf, &'m T)> {
+    map.range::<Path, _>((Bound::Included(root), Bound::Unbounded)).take_while(move |(path, _)| path.starts_with(root))
+}
+
+impl Tree {
+    fn open(root: &Path, is_ours: bool) -> anyhow::Result<Self> {
+        let side = Side::open(root, is_ours).with_context(|| format!("cannot open {}", text::path(root)))?;
+        Ok(Self { side, watch: Watch::default(), settled: FxHashMap::default() })
+    }
+
+    /// What is at and below the `suspects` now, less the files that are settled. It watches the folders that it enters.
+    pub fn survey(
+        &mut self,
+        suspects: &BTreeSet<PathBuf>,
+        base: &Base,
+        is_skipped: &dyn Fn(&Path) -> bool,
+        enters_git: bool,
+    ) -> io::Result<BTreeMap<PathBuf, Found>> {
+        let (mut found, mut last) = (BTreeMap::<PathBuf, Found>::new(), None::<&Path>);
+        for suspect in suspects {
+            self.settled.remove(suspect);
+            if last.is_some_and(|last| suspect.starts_with(last)) {
+                continue;
+            }
+            last = Some(suspect);
+            self.side.walk(suspect, &mut |path, folder| self.watch.add(path, folder), &mut |path, what| {
+                let is_wanted: bool = !is_skipped(path);
+                found.extend(is_wanted.then(|| (path.to_owned(), what)));
+                is_wanted && (enters_git || git_folder(path).is_none())
+            })?;
+            for (path, _) in subtree(base, suspect) {
+                // What cannot be seen is not gone.
+                let is_hidden = |above: &Path| matches!(found.get(above), Some(Found::Closed | Found::Unsteady));
+                if !found.contains_key(path) && !is_skipped(path) && !path.ancestors().any(is_hidden) {
+                    found.insert(path.clone(), Found::Absent);
+                }
+            }
+        }
+        found.retain(|path, what| {
+            let is_settled = matches!(what, Found::Is(stat) if self.settled.get(path) == Some(stat));
+            if !is_settled {
+                self.settled.remove(path);
+            }
+            !is_settled
+        });
+        Ok(found)
+    }
+
+    /// The file had this `stat` before it was read, and nothing is left to do about it.
+    pub fn settle(&mut self, path: &Path, stat: &Stat) {
+        if stat.is_file() && time_of(stat.changed) + CLOCK_SLACK < SystemTime::now() {
+            self.settled.insert(path.to_owned(), *stat);
+        }
+    }
+
+    /// The next survey reads every file.
+    pub fn doubt_all(&mut self) {
+        self.settled.clear();
+        self.watch.suspect(Path::new(""));
+    }
+}
+
+impl Pair {
+    pub fn open(profile: Arc<Profile>, copy: &Path, base: Base) -> anyhow::Result<Self> {
+        let (terms, origin) = (Terms::of(&profile)?, profile.policy.files.workspace.clone());
+        Ok(Self {
+            real: Tree::open(&origin, false)?,
+            copy: Tree::open(copy, true)?,
+            site: Site { origin, copy: copy.to_owned(), max_size: terms.max_size },
+            skipped: terms.skipped,
+            profile,
+            base,
+            sieve: Sieve::default(),
+            told: BTreeMap::new(),
+            told_units: BTreeSet::new(),
+            overwritten: Vec::new(),
+            losses: (Instant::now(), VecDeque::new()),
+        })
+    }
+
+    /// Copies the workspace into the empty folder `copy`.
+    pub fn fill(profile: Arc<Profile>, copy: &Path, watches: bool) -> anyhow::Result<Self> {
+        let mut pair = Self::open(profile, copy, Base::new())?;
+        if watches {
+            pair.real.watch = Watch::new();
+        }
+        pair.real.doubt_all();
+        pair.refresh(&mut Ledger::none())?;
+        if watches {
+            // Only now, or our own writes would overflow the queue.
+            pair.copy.watch = Watch::new();
+            let Tree { side, watch, .. } = &mut pair.copy;
+            side.walk(Path::new(""), &mut |path, folder| watch.add(path, folder), &mut |_, _| true)?;
+            if pair.real.watch.is_blind() || pair.copy.watch.is_blind() {
+                say("inotify is out of watches or does not cover this file system, so each call walks the workspace");
+            }
+        }
+        Ok(pair)
+    }
+
+    pub fn agreed(&self, path: &Path) -> Agreed {
+        self.base.get(path).cloned().unwrap_or_default()
+    }
+
+    pub fn agree(&mut self, path: &Path, real: Print, copy: Print) {
+        self.told.remove(path);
+        match (&real, &copy) {
+            (Print::Absent, Print::Absent) => self.base.remove(path),
+            _ => self.base.insert(path.to_owned(), Agreed { real, copy }),
+        };
+    }
+
+    /// What may have changed in the copy, or else in the workspace.
+    pub fn survey(&mut self, of_copy: bool) -> io::Result<BTreeMap<PathBuf, Found>> {
+        let tree: &mut Tree = if of_copy { &mut self.copy } else { &mut self.real };
+        let is_skipped = |path: &Path| {
+            !self.skipped.is_empty() && self.skipped.contains(&paths::join(&self.site.origin, paths::bytes(path)))
+        };
+        let suspects: BTreeSet<PathBuf> = tree.watch.take();
+        tree.survey(&suspects, &self.base, &is_skipped, of_copy)
+    }
+}

@@ -1,0 +1,124 @@
+//! The cap on a copy's size, and the thread that ends a session which passes it.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use bytesize::ByteSize;
+
+use super::side::{Found, Side};
+use crate::policy::Rule;
+use crate::policy::rule::Permit;
+use crate::session::Session;
+use crate::session::tasks::Caller;
+use crate::text;
+
+const BLOCK: u64 = 4096;
+const TICK: Duration = Duration::from_millis(50);
+/// The disk's free space does not show a sparse file, nor growth while something else shrinks.
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// A walk is followed by a pause this many times as long.
+const IDLE_FACTOR: u32 = 100;
+
+static QUOTA: Rule = Rule::block(
+    "stage-quota",
+    "the copy has outgrown its quota, or has a folder too deep to be measured",
+    Permit::By("raise `stage.max_size` in ~/.config/supervise/config.toml"),
+);
+
+/// A sparse file counts in full, since it would land so. An empty one takes room too.
+pub fn cost(found: &Found) -> u64 {
+    match found {
+        // So that no sum overflows.
+        Found::Is(stat) if stat.is_file() => stat.size.clamp(1, 1 << 44).next_multiple_of(BLOCK),
+        Found::Is(_) => BLOCK,
+        Found::Absent | Found::Closed | Found::Unsteady => 0,
+    }
+}
+
+pub fn exceeded(what: &str, max_size: u64) -> String {
+    format!(
+        "{what} is larger than `stage.max_size`, which is {}; raise that in ~/.config/supervise/config.toml, or name \
+         large folders in `stage.skip`",
+        ByteSize(max_size)
+    )
+}
+
+#[derive(Clone)]
+pub struct Guard(Arc<Shared>);
+
+struct Shared {
+    copy: Side,
+    max_size: u64,
+    is_over: AtomicBool,
+    has_struck: AtomicBool,
+}
+
+impl Shared {
+    /// What is left of the quota. `None` if it is passed, or cannot be told.
+    fn room(&self) -> Option<u64> {
+        let mut room: Option<u64> = Some(self.max_size);
+        let mut count = |path: &Path, found: Found| {
+            let is_too_deep: bool = matches!(found, Found::Closed) && super::side::is_too_deep(path);
+            room = room.and_then(|room| room.checked_sub(cost(&found))).filter(|_| !is_too_deep);
+            room.is_some()
+        };
+        self.copy.walk(Path::new(""), &mut |_, _| {}, &mut count).ok().and(room)
+    }
+
+    fn free_space(&self) -> u64 {
+        nix::sys::statvfs::statvfs(&self.copy.root).map_or(0, |disk| disk.blocks_free() * disk.fragment_size())
+    }
+
+    fn patrol(&self) -> bool {
+        loop {
+            let (free, start) = (self.free_space(), Instant::now());
+            let Some(room) = self.room() else { return true };
+            let due: Instant = Instant::now() + LONGEST_PAUSE.max(start.elapsed() * IDLE_FACTOR);
+            loop {
+                std::thread::sleep(TICK);
+                if self.is_over.load(Ordering::SeqCst) {
+                    return false;
+                }
+                if Instant::now() > due || free.saturating_sub(self.free_space()) > room {
+                    break;
+                }
+            }
+        }
+    }
+
+    fn strike(&self, session: &Session) {
+        if self.is_over.load(Ordering::SeqCst) {
+            return;
+        }
+        self.has_struck.store(true, Ordering::SeqCst);
+        session.tasks.lock().signal_all(libc::SIGKILL);
+    }
+}
+
+impl Guard {
+    pub fn new(copy: &Path, max_size: u64) -> nix::Result<Self> {
+        let (is_over, has_struck) = Default::default();
+        Ok(Self(Arc::new(Shared { copy: Side::open(copy, true)?, max_size, is_over, has_struck })))
+    }
+
+    pub fn start(&self, session: Arc<Session>) {
+        let (shared, watched) = (self.0.clone(), session.clone());
+        let patrol = move || {
+            if shared.patrol() {
+                watched.refuse(&Caller::supervisor(), "session", "write", text::path(&shared.copy.root), &QUOTA);
+                shared.strike(&watched);
+            }
+        };
+        if std::thread::Builder::new().spawn(patrol).is_err() {
+            self.0.strike(&session);
+        }
+    }
+
+    /// Returns whether it has ended the session.
+    pub fn stop(&self) -> bool {
+        self.0.is_over.store(true, Ordering::SeqCst);
+        self.0.has_struck.load(Ordering::SeqCst)
+    }
+}

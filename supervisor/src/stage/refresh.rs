@@ -1,0 +1,162 @@
+//! Brings the workspace's state into the copy. The first time, that is all of it.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+
+use super::ledger::Ledger;
+use super::pair::{Pair, subtree};
+use super::side::{Draft, Found, Print, time_of};
+use super::{Conflict, quota};
+use crate::progress::Progress;
+use crate::sys::fs::Stat;
+use crate::{paths, text};
+
+impl Pair {
+    pub fn refresh(&mut self, ledger: &mut Ledger) -> anyhow::Result<()> {
+        let mut refresh = || -> anyhow::Result<()> {
+            // A folder that had to be made anew is filled in the second round.
+            for _ in 0..2 {
+                let found = self.survey(false).context("cannot read the workspace")?;
+                if found.is_empty() || !self.take_over(found, ledger)? {
+                    break;
+                }
+            }
+            Ok(())
+        };
+        refresh().inspect_err(|_| self.real.doubt_all())
+    }
+
+    /// Returns whether there is more to do.
+    fn take_over(&mut self, mut found: BTreeMap<PathBuf, Found>, ledger: &mut Ledger) -> anyhow::Result<bool> {
+        for path in self.sieve.sift(&self.profile.policy, &self.real.side, &found)? {
+            found.insert(path, Found::Closed);
+        }
+        let size: u64 = found.values().map(quota::cost).sum();
+        ensure!(size <= self.site.max_size, "{}", quota::exceeded("the workspace", self.site.max_size));
+        let context = |path: &Path| format!("cannot bring {} into the copy", text::path(path));
+        for (path, what) in found.iter().rev() {
+            let now: Print = match what {
+                Found::Absent => Print::Absent,
+                Found::Closed => Print::Closed,
+                Found::Is(_) | Found::Unsteady => continue,
+            };
+            self.withdraw(path, now, ledger).with_context(|| context(path))?;
+        }
+        let (mut progress, mut has_more) = (Progress::on_terminal(), false);
+        for (done, (path, what)) in found.iter().enumerate() {
+            progress.show("copying the workspace", done, found.len());
+            if let Found::Is(stat) = what {
+                has_more |= self.bring(path, stat, ledger).with_context(|| context(path))?;
+                self.real.settle(path, stat);
+            }
+        }
+        Ok(has_more)
+    }
+
+    /// The user's change is about to replace what the copy has at `path`, which is returned.
+    fn give_way(&mut self, path: &Path, now: &Print, ledger: &mut Ledger) -> io::Result<Print> {
+        ledger.note_outside_change(&self.real.side.absolute(path));
+        let present: Print = self.copy.side.print(path)?;
+        if present != self.agreed(path).copy && present != *now && !self.told.contains_key(path) {
+            let reason: String = "it was changed in the workspace too, and that version stays".to_owned();
+            self.overwritten.push(Conflict { path: path.to_owned(), reason });
+        }
+        Ok(present)
+    }
+
+    /// The real path is gone, or is no longer to be copied.
+    fn withdraw(&mut self, path: &Path, now: Print, ledger: &mut Ledger) -> io::Result<()> {
+        let agreed = self.agreed(path);
+        if agreed.real == now {
+            return Ok(());
+        }
+        if agreed.copy != Print::Absent {
+            let present: Print = self.give_way(path, &Print::Absent, ledger)?;
+            self.copy.side.remove(path, present == Print::Folder)?;
+        }
+        self.agree(path, now, Print::Absent);
+        Ok(())
+    }
+
+    /// Returns whether a folder on the way had to be made anew.
+    fn bring(&mut self, path: &Path, stat: &Stat, ledger: &mut Ledger) -> io::Result<bool> {
+        let known: Option<Print> = self.base.get(path).map(|agreed| agreed.real.clone());
+        // A new file is read once, as it is copied.
+        let now: Print = if known.is_none() && stat.is_file() { Print::Special } else { self.real.side.print(path)? };
+        if known.as_ref() == Some(&now) {
+            return Ok(false);
+        }
+        let above: &Path = path.parent().unwrap_or(path);
+        let was_blocked: bool = self.clear_way(above)?;
+        let folder = self.copy.side.make_folder(above, &mut |_| Ok(()))?;
+        match (self.give_way(path, &now, ledger)?, &now) {
+            (Print::Absent, _) | (Print::Folder, Print::Folder) => {}
+            (Print::Folder, _) => self.copy.side.remove_tree(path)?,
+            (_, Print::File { .. } | Print::Special) => {}
+            _ => _ = self.copy.side.remove(path, false)?,
+        }
+        let (real, copy): (Print, Print) = match now {
+            Print::Folder => {
+                self.copy.side.make_folder(path, &mut |_| Ok(())).map(|_| (Print::Folder, Print::Folder))?
+            }
+            Print::Symlink { target } => {
+                let led: PathBuf = self.led_inward(path, &target);
+                Draft::symlink(folder, &led)?.install(path, true)?;
+                (Print::Symlink { target }, Print::Symlink { target: led })
+            }
+            Print::Absent | Print::Closed => (now, Print::Absent),
+            Print::File { .. } | Print::Special => self.bring_file(path, stat, folder)?,
+        };
+        self.agree(path, real, copy);
+        Ok(was_blocked)
+    }
+
+    fn bring_file(&mut self, path: &Path, stat: &Stat, folder: std::os::fd::OwnedFd) -> io::Result<(Print, Print)> {
+        // Only the file that was sifted: another may have taken its name since.
+        let source = self.real.side.find(path)?.filter(|(_, now)| now.id == stat.id && stat.mode & 0o444 != 0);
+        match source.as_ref().map(|source| Draft::file(folder, source, source.1.mode & 0o777)) {
+            Some(Ok((draft, print, file))) => {
+                // So that a build in the copy is as incremental as in the workspace.
+                file.set_modified(time_of(stat.modified))?;
+                draft.install(path, true)?;
+                Ok((print.clone(), print))
+            }
+            Some(Err(error)) if error.kind() != io::ErrorKind::PermissionDenied => Err(error),
+            _ => self.copy.side.remove(path, false).map(|_| (Print::Closed, Print::Absent)).map_err(Into::into),
+        }
+    }
+
+    /// Removes what the session put in the place of a folder on the way. Returns whether there was any such thing.
+    fn clear_way(&mut self, folder: &Path) -> io::Result<bool> {
+        let mut is_blocked: bool = false;
+        if self.copy.side.folder(folder).is_ok() {
+            return Ok(is_blocked);
+        }
+        for above in folder.ancestors().filter(|above| !above.as_os_str().is_empty()) {
+            if self.copy.side.find(above)?.is_some_and(|(_, stat)| !stat.is_dir()) {
+                self.copy.side.remove(above, false)?;
+                // Else the files that it held would now read as deleted.
+                for path in subtree(&self.base, above).map(|(path, _)| path.clone()).collect::<Vec<PathBuf>>() {
+                    self.agree(&path, Print::Absent, Print::Absent);
+                }
+                self.real.doubt_all();
+                is_blocked = true;
+            }
+        }
+        Ok(is_blocked)
+    }
+
+    /// A link into the workspace leads into the copy, and one that leaves it still leads to the same place.
+    fn led_inward(&self, link: &Path, target: &Path) -> PathBuf {
+        let folder: PathBuf = self.real.side.absolute(link.parent().unwrap_or(link));
+        let whole: PathBuf = paths::join(&folder, paths::bytes(target));
+        match self.site.inward(&whole) {
+            Some(_) if target.is_relative() => target.to_owned(),
+            Some(twin) => twin,
+            None => whole,
+        }
+    }
+}

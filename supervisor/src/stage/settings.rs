@@ -1,0 +1,63 @@
+//! The `[stage]` table.
+
+use std::time::Duration;
+
+use anyhow::anyhow;
+
+use crate::audit::{Age, Size};
+use crate::policy::Layer;
+use crate::policy::path_set::{PathSet, Pattern};
+use crate::profile::Profile;
+use crate::text;
+
+#[derive(Clone, Default, serde::Deserialize, schemars::JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+#[schemars(rename = "Stage")]
+pub struct Settings {
+    /// The quota of one copy, such as `"4 GiB"`.
+    #[schemars(with = "Option<String>")]
+    max_size: Option<Size>,
+    /// How long a copy that was not applied is kept after its session, such as `"14 days"`.
+    #[schemars(with = "Option<String>")]
+    max_age: Option<Age>,
+    /// Paths in the workspace that are neither copied nor landed. A name with no slash matches in any folder.
+    skip: Vec<String>,
+}
+
+/// The settings of all layers together.
+pub struct Terms {
+    pub max_size: u64,
+    pub max_age: Duration,
+    pub skipped: PathSet,
+}
+
+impl Terms {
+    pub fn of(profile: &Profile) -> anyhow::Result<Self> {
+        let mut terms =
+            Self { max_size: 4 << 30, max_age: Duration::from_secs(14 * 24 * 60 * 60), skipped: PathSet::default() };
+        for source in profile.documents.iter().filter(|source| source.layer != Layer::Untrusted) {
+            let settings: &Settings = &source.document.stage;
+            terms.max_size = settings.max_size.map_or(terms.max_size, |size| size.0);
+            terms.max_age = settings.max_age.map_or(terms.max_age, |age| age.0);
+            for written in &settings.skip {
+                let mistake = |why: &dyn std::fmt::Display| {
+                    anyhow!("{}: in `stage.skip`, {}: {why}", source.name, text::word(written.as_bytes()))
+                };
+                let glob: String = glob_of(written).ok_or_else(|| mistake(&"write a path from the workspace's top"))?;
+                let base = profile.policy.files.workspace.clone();
+                terms
+                    .skipped
+                    .add(Pattern { base, glob: Some(glob), anywhere: false })
+                    .map_err(|error| mistake(error.kind()))?;
+            }
+        }
+        Ok(terms)
+    }
+}
+
+fn glob_of(written: &str) -> Option<String> {
+    let path: &str = written.trim().trim_end_matches('/');
+    let inside: &str = path.strip_prefix("./").unwrap_or(path);
+    let is_plain = !inside.starts_with(['~', '$']) && inside.split('/').all(|name| !["", ".", ".."].contains(&name));
+    is_plain.then(|| if path.contains('/') { inside.to_owned() } else { format!("**/{inside}") })
+}

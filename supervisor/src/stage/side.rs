@@ -1,0 +1,287 @@
+//! One of the two trees, reached through a handle. Paths are relative, and no link on the way is followed.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use nix::dir::Dir;
+use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, OFlag, RenameFlags, openat, readlinkat, renameat, renameat2};
+use nix::sys::stat::{Mode, fchmod, mkdirat};
+use nix::unistd::{UnlinkatFlags, symlinkat, unlinkat};
+use serde::{Deserialize, Serialize};
+
+use crate::sys::fs::{self, Stat};
+use crate::{files, paths};
+
+/// With the workspace's own path, this stays below what the kernel takes.
+const MAX_PATH: usize = 3000;
+
+/// Enough of a path's state to tell whether it has changed.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "kebab-case")]
+pub enum Print {
+    #[default]
+    Absent,
+    Folder,
+    File {
+        mode: u32,
+        size: u64,
+        blake3: String,
+    },
+    Symlink {
+        #[serde(with = "paths::json")]
+        target: PathBuf,
+    },
+    Special,
+    /// It cannot be read, or was left out of the copy.
+    Closed,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Found {
+    Absent,
+    Is(Stat),
+    /// What it holds cannot be seen.
+    Closed,
+    /// It was replaced while we looked.
+    Unsteady,
+}
+
+pub struct Side {
+    pub root: PathBuf,
+    handle: OwnedFd,
+    /// The copy, whose folders we may open up.
+    is_ours: bool,
+}
+
+/// A new file or symlink beside its place. It is removed unless it is installed.
+pub struct Draft {
+    folder: OwnedFd,
+    name: String,
+    is_installed: bool,
+}
+
+pub fn is_too_deep(path: &Path) -> bool {
+    path.as_os_str().len() > MAX_PATH
+}
+
+fn is_gone(error: Errno) -> bool {
+    matches!(error, Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP)
+}
+
+fn split(path: &Path) -> nix::Result<(&Path, &OsStr)> {
+    path.parent().zip(path.file_name()).ok_or(Errno::EINVAL)
+}
+
+/// Passes a file's bytes to `out`, and returns the print of just those. A file that grows is cut at its first size.
+pub fn pour(handle: impl AsFd, stat: &Stat, out: &mut impl Write) -> io::Result<Print> {
+    let (mut file, mut hasher) = (fs::open_own(handle, stat)?.take(stat.size), blake3::Hasher::new());
+    let mut buffer: Vec<u8> = vec![0; stat.size.min(1 << 18) as usize];
+    while let count @ 1.. = file.read(&mut buffer)? {
+        hasher.update(&buffer[..count]);
+        out.write_all(&buffer[..count])?;
+    }
+    Ok(Print::File { mode: stat.mode & 0o777, size: hasher.count(), blake3: hasher.finalize().to_string() })
+}
+
+impl Side {
+    pub fn open(root: &Path, is_ours: bool) -> nix::Result<Self> {
+        let handle = files::open_direct(AT_FDCWD, root, OFlag::O_PATH | OFlag::O_DIRECTORY)?;
+        Ok(Self { root: root.to_owned(), handle, is_ours })
+    }
+
+    pub fn absolute(&self, path: &Path) -> PathBuf {
+        paths::join(&self.root, paths::bytes(path))
+    }
+
+    pub fn folder(&self, path: &Path) -> nix::Result<OwnedFd> {
+        if path.as_os_str().is_empty() {
+            return self.handle.try_clone().map_err(|_| Errno::EMFILE);
+        }
+        files::open_direct(&self.handle, path, OFlag::O_PATH | OFlag::O_DIRECTORY)
+    }
+
+    /// A handle on `path` itself. `None` if it is missing, or lies behind a symlink.
+    pub fn find(&self, path: &Path) -> nix::Result<Option<(OwnedFd, Stat)>> {
+        match files::open_direct(&self.handle, path, OFlag::O_PATH | OFlag::O_NOFOLLOW) {
+            Ok(handle) => fs::stat(&handle).map(|stat| Some((handle, stat))),
+            Err(error) if is_gone(error) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// What is at `path` now. The content of a file of at most `limit` bytes comes with it, from the same reading.
+    pub fn read(&self, path: &Path, limit: u64) -> io::Result<(Print, Option<Vec<u8>>)> {
+        let read = || -> io::Result<(Print, Option<Vec<u8>>)> {
+            let Some((handle, stat)) = self.find(path)? else { return Ok((Print::Absent, None)) };
+            let mut bytes: Vec<u8> = Vec::new();
+            Ok(match stat.kind() {
+                libc::S_IFREG if !self.is_ours && stat.mode & 0o444 == 0 => (Print::Closed, None),
+                libc::S_IFREG if stat.size <= limit => (pour(&handle, &stat, &mut bytes)?, Some(bytes)),
+                libc::S_IFREG => (pour(&handle, &stat, &mut io::sink())?, None),
+                libc::S_IFDIR => (Print::Folder, None),
+                libc::S_IFLNK => (Print::Symlink { target: readlinkat(&handle, "")?.into() }, None),
+                _ => (Print::Special, None),
+            })
+        };
+        read().or_else(|error| match error.kind() {
+            io::ErrorKind::PermissionDenied => Ok((Print::Closed, None)),
+            _ => Err(error),
+        })
+    }
+
+    pub fn print(&self, path: &Path) -> io::Result<Print> {
+        self.read(path, 0).map(|(print, _)| print)
+    }
+
+    /// Visits `start`, unless it is the root, and what lies below. It enters a folder if `visit` returns true, and gives
+    /// it to `entering` before it is listed. A folder that cannot be listed is visited a second time.
+    pub fn walk(
+        &self,
+        start: &Path,
+        entering: &mut dyn FnMut(&Path, &OwnedFd),
+        visit: &mut dyn FnMut(&Path, Found) -> bool,
+    ) -> io::Result<()> {
+        let is_root: bool = start.as_os_str().is_empty();
+        if !is_root {
+            let found = match self.find(start) {
+                Ok(found) => found.map_or(Found::Absent, |(_, stat)| Found::Is(stat)),
+                Err(Errno::EACCES | Errno::ENAMETOOLONG) => Found::Closed,
+                Err(error) => return Err(error.into()),
+            };
+            if !(visit(start, found) && matches!(found, Found::Is(stat) if stat.is_dir())) {
+                return Ok(());
+            }
+        }
+        let mut pending: Vec<PathBuf> = vec![start.to_owned()];
+        while let Some(folder) = pending.pop() {
+            match self.list(&folder, entering) {
+                Ok(entries) => {
+                    pending.extend(
+                        entries.into_iter().filter_map(|(path, stat)| {
+                            (visit(&path, Found::Is(stat)) && stat.is_dir()).then_some(path)
+                        }),
+                    );
+                }
+                Err(error) if folder.as_os_str().is_empty() => return Err(error.into()),
+                Err(Errno::EACCES | Errno::ENAMETOOLONG) => _ = visit(&folder, Found::Closed),
+                Err(error) if is_gone(error) => _ = visit(&folder, Found::Unsteady),
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(())
+    }
+
+    fn list(&self, path: &Path, entering: &mut dyn FnMut(&Path, &OwnedFd)) -> nix::Result<Vec<(PathBuf, Stat)>> {
+        if is_too_deep(path) {
+            return Err(Errno::ENAMETOOLONG);
+        }
+        let folder: OwnedFd = self.folder(path)?;
+        let stat: Stat = fs::stat(&folder)?;
+        // A folder that was removed lists as empty, which would read as if each file had been deleted.
+        if stat.links == 0 {
+            return Err(Errno::ENOENT);
+        }
+        if self.is_ours && stat.mode & 0o500 != 0o500 {
+            fs::set_mode(&folder, stat.permissions() | 0o500)?;
+        }
+        entering(path, &folder);
+        let mut entries: Vec<(PathBuf, Stat)> = Vec::new();
+        let flags = OFlag::O_RDONLY | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
+        for entry in Dir::openat(&folder, ".", flags, Mode::empty())? {
+            let entry = entry?;
+            let name: &[u8] = entry.file_name().to_bytes();
+            match (name != b"." && name != b"..").then(|| fs::stat_at(&folder, name)) {
+                Some(Ok(stat)) => entries.push((path.join(paths::path(name)), stat)),
+                None | Some(Err(Errno::ENOENT)) => {}
+                Some(Err(error)) => return Err(error),
+            }
+        }
+        Ok(entries)
+    }
+
+    /// Makes the folders that are missing, each after a call of `making`.
+    pub fn make_folder(&self, path: &Path, making: &mut dyn FnMut(&Path) -> io::Result<()>) -> io::Result<OwnedFd> {
+        match self.folder(path) {
+            Err(Errno::ENOENT) => {
+                let (above, name) = split(path)?;
+                let above: OwnedFd = self.make_folder(above, making)?;
+                making(path)?;
+                mkdirat(&above, name, Mode::from_bits_truncate(0o777))?;
+                Ok(self.folder(path)?)
+            }
+            Err(error) if is_gone(error) => Err(io::Error::other("a file or symlink is in the place of its folder")),
+            other => Ok(other?),
+        }
+    }
+
+    /// A folder goes only if it is empty. Returns whether the path is free now.
+    pub fn remove(&self, path: &Path, is_folder: bool) -> nix::Result<bool> {
+        let (above, name) = split(path)?;
+        let how = if is_folder { UnlinkatFlags::RemoveDir } else { UnlinkatFlags::NoRemoveDir };
+        match self.folder(above).and_then(|above| unlinkat(above, name, how)) {
+            Err(Errno::ENOTEMPTY | Errno::EISDIR | Errno::ENOTDIR | Errno::ELOOP) => Ok(false),
+            Ok(()) | Err(Errno::ENOENT) => Ok(true),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub fn remove_tree(&self, path: &Path) -> io::Result<()> {
+        let (above, name) = split(path)?;
+        let above: OwnedFd = self.folder(above)?;
+        std::fs::remove_dir_all(fs::handle_path(&above).join(name))
+    }
+}
+
+impl Draft {
+    fn name() -> String {
+        format!(".supervise-{:016x}", fastrand::u64(..))
+    }
+
+    pub fn symlink(folder: OwnedFd, target: &Path) -> io::Result<Self> {
+        let name: String = Self::name();
+        symlinkat(target, &folder, name.as_str())?;
+        Ok(Self { folder, name, is_installed: false })
+    }
+
+    /// A copy of an open file, the print of the bytes that went into it, and the new file itself.
+    pub fn file(folder: OwnedFd, (source, stat): &(OwnedFd, Stat), mode: u32) -> io::Result<(Self, Print, File)> {
+        let (name, flags) = (Self::name(), OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC);
+        let mut file = File::from(openat(&folder, name.as_str(), flags, Mode::S_IRUSR | Mode::S_IWUSR)?);
+        let draft = Self { folder, name, is_installed: false };
+        let print: Print = pour(source, stat, &mut file)?;
+        fchmod(&file, Mode::from_bits_truncate(mode))?;
+        Ok((draft, print, file))
+    }
+
+    /// Gives it the last name of `path`, in one step.
+    pub fn install(mut self, path: &Path, replaces: bool) -> nix::Result<()> {
+        let (folder, own, name) = (&self.folder, self.name.as_str(), split(path)?.1);
+        let flags = if replaces { RenameFlags::empty() } else { RenameFlags::RENAME_NOREPLACE };
+        match renameat2(folder, own, folder, name, flags) {
+            // NFS takes no flags.
+            Err(Errno::EINVAL) if fs::stat_at(folder, name) == Err(Errno::ENOENT) => {
+                renameat(folder, own, folder, name)
+            }
+            other => other,
+        }?;
+        self.is_installed = true;
+        Ok(())
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        if !self.is_installed {
+            let _ = unlinkat(&self.folder, self.name.as_str(), UnlinkatFlags::NoRemoveDir);
+        }
+    }
+}
+
+pub fn time_of(nanoseconds: i64) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_nanos(nanoseconds.max(0) as u64)
+}

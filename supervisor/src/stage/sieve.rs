@@ -1,0 +1,94 @@
+//! Which files of the workspace stay out of the copy.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use nix::fcntl::AT_FDCWD;
+use rustc_hash::FxHashSet;
+
+use super::side::{Found, Side};
+use crate::policy::files::{Access, MAX_COMPARED, lacks_grant};
+use crate::policy::landing::{Content, git_folder};
+use crate::policy::{self, Action, Policy};
+use crate::sys::fs::{self, FileId, Stat};
+use crate::{files, paths};
+
+/// The files that have been seen under a secret's name. They stay out under any other.
+#[derive(Default)]
+pub struct Sieve(FxHashSet<FileId>);
+
+/// Whether a rule closes this name. That nothing grants it makes it no secret.
+fn is_secret_name(policy: &Policy, path: &Path) -> bool {
+    let facts = Content(&|| files::read_small(path, MAX_COMPARED).ok());
+    let verdict = policy::decide(policy, &Action::File { path, access: Access::Read, facts: &facts });
+    !verdict.allows() && !lacks_grant(verdict.rule)
+}
+
+impl Sieve {
+    /// Returns those of the `found` paths that stay out.
+    pub fn sift(
+        &mut self,
+        policy: &Policy,
+        real: &Side,
+        found: &BTreeMap<PathBuf, Found>,
+    ) -> io::Result<FxHashSet<PathBuf>> {
+        let present = || {
+            found.iter().filter_map(|(path, what)| if let Found::Is(stat) = what { Some((path, stat)) } else { None })
+        };
+        let mut out: FxHashSet<PathBuf> = FxHashSet::default();
+        for (path, stat) in present() {
+            if self.learn(policy, &real.absolute(path), stat) || git_folder(path).is_some() {
+                out.insert(path.clone());
+            }
+        }
+        if present().any(|(path, stat)| stat.is_file() && stat.links > 1 && !out.contains(path)) {
+            self.search(policy, real)?;
+        }
+        for (path, stat) in present() {
+            let is_out: bool = match stat.kind() {
+                libc::S_IFDIR => false,
+                libc::S_IFREG => self.0.contains(&stat.id),
+                libc::S_IFLNK => self.leads_to_secret(policy, &real.absolute(path)),
+                _ => true,
+            };
+            out.extend(is_out.then(|| path.clone()));
+        }
+        Ok(out)
+    }
+
+    /// Returns whether the name is a secret's. If so, the file that it leads to is one too.
+    fn learn(&mut self, policy: &Policy, path: &Path, stat: &Stat) -> bool {
+        let is_secret: bool = !stat.is_dir() && is_secret_name(policy, path);
+        if is_secret {
+            self.0.extend(fs::stat_following(AT_FDCWD, path).ok().filter(Stat::is_file).map(|stat| stat.id));
+        }
+        is_secret
+    }
+
+    /// Paid for only where a file has several names: the other may be anywhere that secrets are.
+    fn search(&mut self, policy: &Policy, real: &Side) -> io::Result<()> {
+        real.walk(Path::new(""), &mut |_, _| {}, &mut |path, what| {
+            if let Found::Is(stat) = what
+                && (stat.links > 1 || stat.is_symlink())
+            {
+                self.learn(policy, &real.absolute(path), &stat);
+            }
+            git_folder(path).is_none()
+        })?;
+        for closed in policy.files.closed_paths(true) {
+            let mut learn = |path: &Path| fs::stat_at(AT_FDCWD, path).map(|stat| self.learn(policy, path, &stat));
+            let _ = learn(closed);
+            files::search(closed, |entry| learn(&entry.path).is_ok());
+        }
+        Ok(())
+    }
+
+    fn leads_to_secret(&self, policy: &Policy, link: &Path) -> bool {
+        let target: PathBuf = files::real(link);
+        let inside = paths::below(&target, &policy.files.workspace).map(paths::path);
+        inside.and_then(git_folder).is_some()
+            || fs::stat_at(AT_FDCWD, &target).is_ok_and(|stat| self.0.contains(&stat.id))
+            || files::links_on_the_way(link).iter().chain([&target]).any(|name| is_secret_name(policy, name))
+    }
+}

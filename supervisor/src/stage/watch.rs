@@ -1,0 +1,81 @@
+//! Tells which paths of a tree may have changed, without a walk. In any doubt the answer is all of them.
+
+use std::collections::BTreeSet;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
+use rustc_hash::FxHashMap;
+
+use crate::sys::fs::handle_path;
+
+/// A writer that never pauses must not keep us reading.
+const MAX_EVENTS: usize = 1 << 17;
+/// NFS, SMB (three), 9P, FUSE, Ceph and VirtualBox: another machine can change them with no event.
+const REMOTE: [u32; 8] = [0x6969, 0x517b, 0xff53_4d42, 0xfe53_4d42, 0x0102_1997, 0x6573_5546, 0x00c3_6400, 0x786f_4256];
+
+/// By default it watches nothing, and so suspects everything.
+#[derive(Default)]
+pub struct Watch {
+    inotify: Option<Inotify>,
+    folders: FxHashMap<WatchDescriptor, PathBuf>,
+    suspects: BTreeSet<PathBuf>,
+}
+
+impl Watch {
+    pub fn new() -> Self {
+        Self { inotify: Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC).ok(), ..Self::default() }
+    }
+
+    /// Call it before the folder is listed. A folder that has moved keeps its watch, under the new path.
+    pub fn add(&mut self, path: &Path, folder: &OwnedFd) {
+        use AddWatchFlags as On;
+        let Some(inotify) = &self.inotify else { return };
+        // A write through a shared mapping shows only when the mapping ends, as a close.
+        let events = On::IN_MODIFY | On::IN_ATTRIB | On::IN_CLOSE_WRITE | On::IN_MOVE | On::IN_CREATE | On::IN_DELETE;
+        let is_local =
+            nix::sys::statfs::fstatfs(folder).is_ok_and(|on| !REMOTE.contains(&(on.filesystem_type().0 as u32)));
+        match inotify.add_watch(&handle_path(folder), events) {
+            Ok(watch) if is_local => _ = self.folders.insert(watch, path.to_owned()),
+            // It cannot be listed either, and its parent tells when that changes.
+            Err(Errno::EACCES) => {}
+            _ => self.inotify = None,
+        }
+    }
+
+    pub fn is_blind(&self) -> bool {
+        self.inotify.is_none()
+    }
+
+    /// The empty path stands for the whole tree.
+    pub fn suspect(&mut self, path: &Path) {
+        self.suspects.insert(path.to_owned());
+    }
+
+    /// The paths at or below which something may have changed since the last call.
+    pub fn take(&mut self) -> BTreeSet<PathBuf> {
+        let mut count: usize = 0;
+        loop {
+            let events = match self.inotify.as_ref().filter(|_| count < MAX_EVENTS).map(Inotify::read_events) {
+                Some(Ok(events)) => events,
+                Some(Err(Errno::EAGAIN)) => break,
+                _ => {
+                    self.suspects.insert(PathBuf::new());
+                    break;
+                }
+            };
+            count += events.len();
+            for event in events {
+                if event.mask.intersects(AddWatchFlags::IN_Q_OVERFLOW | AddWatchFlags::IN_UNMOUNT) {
+                    self.suspects.insert(PathBuf::new());
+                } else if event.mask.contains(AddWatchFlags::IN_IGNORED) {
+                    self.folders.remove(&event.wd);
+                } else if let (Some(folder), Some(name)) = (self.folders.get(&event.wd), event.name) {
+                    self.suspects.insert(folder.join(name));
+                }
+            }
+        }
+        std::mem::take(&mut self.suspects)
+    }
+}
