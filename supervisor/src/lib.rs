@@ -20,7 +20,7 @@ mod report;
 pub mod repository;
 mod session;
 pub mod snapshot;
-mod stage;
+pub mod stage;
 pub mod state;
 mod survey;
 #[allow(unsafe_code)]

@@ -156,7 +156,7 @@ pub fn build(kernel: Kernel, policy: &Policy, reads: Reads, session_folder: &Pat
     for tree in
         grants.iter().filter(|(set, _)| reads == Reads::Brokered || !is_for_some(set)).flat_map(|(set, _)| set.trees())
     {
-        session.allow_reading_around(tree, &closed)?;
+        session.allow_reading_around(tree, if files.is_in_copy(tree) { &[] } else { &closed })?;
     }
     match reads {
         // Here the right only serves to list folders and to run what the broker has judged.

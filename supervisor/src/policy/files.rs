@@ -186,6 +186,8 @@ pub struct FileRule {
 pub struct FilePolicy {
     pub home: PathBuf,
     pub workspace: PathBuf,
+    /// If the workspace is a staged copy.
+    pub origin: Option<super::landing::Origin>,
     pub read: PathSet,
     /// Writable, and saved for undo.
     pub write: PathSet,
@@ -211,8 +213,11 @@ impl FilePolicy {
         let link = matches!(access, Access::Symlink(_));
         let uproot = matches!(access, Access::Uproot);
         let own = |set: &PathSet| set.contains(path) || (link || uproot) && set.reaches_into(path);
-        if own(&self.hidden) || !reading && own(&self.frozen) {
+        if own(&self.hidden) && !self.is_in_copy(path) || !reading && own(&self.frozen) {
             return (&SELF_PROTECTION).into();
+        }
+        if self.origin.as_ref().is_some_and(|origin| origin.refuses(path, access)) {
+            return (&super::landing::REAL_WORKSPACE).into();
         }
         if path.as_os_str() == self.canary && matches!(access, Access::Write) {
             return (&GRANTED).into();
@@ -310,12 +315,18 @@ impl FilePolicy {
         self.write.contains(path) || self.state.contains(path)
     }
 
+    /// A staged copy lies in the state folder, and is open to its own session alone.
+    pub fn is_in_copy(&self, path: &Path) -> bool {
+        self.origin.is_some() && paths::within(path, &self.workspace)
+    }
+
     /// If undo covers `path`: the length of the granted folder's path. The more specific grant decides.
     pub fn saved_below(&self, path: &Path) -> Option<usize> {
         let allowed = |(rule, condition): &(Rule, FileRule)| {
             (rule.decision == Decision::Allow && condition.on_write).then(|| condition.scope.paths.depth(path))?
         };
         match (self.write.depth(path), self.state.depth(path)) {
+            _ if self.is_in_copy(path) => None,
             (None, None) => self.rules.iter().find_map(allowed),
             (write, state) => write.filter(|_| write >= state),
         }
