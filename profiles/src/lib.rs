@@ -11,7 +11,7 @@ macro_rules! embed {
 
 /// Picked by the command's name.
 pub const AGENTS: &[Embedded] = embed!("agents/": "claude", "codex", "gemini", "opencode");
-pub const GENERAL: &[Embedded] = embed!("": "base", "default");
+pub const GENERAL: &[Embedded] = embed!("": "base", "default", "mcp");
 pub const TOOLCHAINS: &[Embedded] = embed!("toolchains/": "rust", "node", "python", "go", "java");
 pub const SHIELDS: &[Embedded] = embed!("shields/": "aws", "docker", "filesystem", "github", "k8s", "mongodb", "mysql", "postgres", "redis", "terraform");
 pub const HOST_GROUPS: &str = include_str!("../hosts.toml");

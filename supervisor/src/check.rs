@@ -10,6 +10,7 @@ use crate::policy::deletion::Holding;
 use crate::policy::files::{self as rules, Access, Fact, FileFacts};
 use crate::policy::hosts::Destination;
 use crate::policy::rule::Permit;
+use crate::policy::tools::CallFacts;
 use crate::policy::{self, Action, Decision, Policy, Rule, Verdict, shell};
 use crate::repository::{self, Repository};
 use crate::{files, paths, survey, text};
@@ -30,24 +31,30 @@ pub struct Finding<'p> {
     pub remedy: Option<String>,
 }
 
-pub struct Checker<'p> {
+pub struct Checker<'p, 'a> {
     pub policy: &'p Policy,
-    repository: Option<&'p Repository>,
-    folder: &'p Path,
+    repository: Option<&'a Repository>,
+    folder: &'a Path,
     /// A long script names the same few folders again and again.
     holdings: RefCell<FxHashMap<PathBuf, Holding>>,
     aliases: OnceCell<FxHashMap<Vec<u8>, Vec<u8>>>,
 }
 
+/// Judges the paths and the shell text among the arguments of an MCP request.
+pub struct Arguments<'a> {
+    pub repository: Option<&'a Repository>,
+    pub folder: &'a Path,
+}
+
 struct Existing<'a> {
-    checker: &'a Checker<'a>,
+    checker: &'a Checker<'a, 'a>,
     path: &'a Path,
     /// The session would make it.
     is_new: bool,
 }
 
-impl<'p> Checker<'p> {
-    pub fn new(policy: &'p Policy, repository: Option<&'p Repository>, folder: &'p Path) -> Self {
+impl<'p, 'a> Checker<'p, 'a> {
+    pub fn new(policy: &'p Policy, repository: Option<&'a Repository>, folder: &'a Path) -> Self {
         Self { policy, repository, folder, holdings: RefCell::default(), aliases: OnceCell::new() }
     }
 
@@ -115,7 +122,7 @@ impl<'p> Checker<'p> {
     }
 }
 
-impl CommandFacts for Checker<'_> {
+impl CommandFacts for Checker<'_, '_> {
     fn resolve(&self, argument: &[u8]) -> PathBuf {
         let whole = self.folder.join(paths::path(argument));
         let follows = argument.ends_with(b"/") || argument.ends_with(b"/.");
@@ -157,7 +164,7 @@ impl CommandFacts for Checker<'_> {
     }
 }
 
-impl shell::Surroundings for Checker<'_> {
+impl shell::Surroundings for Checker<'_, '_> {
     fn home(&self) -> &Path {
         &self.policy.files.home
     }
@@ -173,6 +180,29 @@ impl shell::Surroundings for Checker<'_> {
 
     fn wants(&self, _: &[u8], _: bool) -> bool {
         true
+    }
+}
+
+impl CallFacts for Arguments<'_> {
+    fn folder(&self) -> &Path {
+        self.folder
+    }
+
+    fn exists(&self, path: &Path) -> bool {
+        path.symlink_metadata().is_ok()
+    }
+
+    fn open<'p>(&self, policy: &'p Policy, path: &Path, writes: bool) -> Verdict<'p> {
+        Checker::new(policy, self.repository, self.folder).open(path, writes).verdict
+    }
+
+    fn run<'p>(&self, policy: &'p Policy, script: &[u8]) -> Verdict<'p> {
+        let findings = Checker::new(policy, self.repository, self.folder).text(script).into_iter();
+        let about = |Finding { verdict, target, .. }: Finding<'p>| Verdict {
+            detail: verdict.detail.or(Some(text::shorten(&target, 200))),
+            ..verdict
+        };
+        findings.map(about).fold((&commands::DEFAULT).into(), Verdict::or_stricter)
     }
 }
 

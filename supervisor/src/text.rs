@@ -19,6 +19,11 @@ pub fn escape(bytes: &[u8]) -> String {
     visible(&SCANNER.get().unwrap_or(&Scanner::default()).redact(bytes))
 }
 
+/// Text of any length and form, with no secret in it.
+pub fn redacted(text: &str) -> String {
+    String::from_utf8_lossy(&SCANNER.get().unwrap_or(&Scanner::default()).redact(text.as_bytes())).into_owned()
+}
+
 /// Controls, invisible characters and invalid UTF-8 become escapes.
 pub fn visible(bytes: &[u8]) -> String {
     let mut shown = String::with_capacity(bytes.len());

@@ -1,1 +1,8 @@
-//! To be written.
+//! `supervise mcp`.
+
+mod calls;
+mod client;
+mod containment;
+mod faults;
+mod real;
+mod reviews;

@@ -2,6 +2,7 @@
 
 pub mod board;
 mod desktop;
+pub mod elicitation;
 mod open;
 pub mod prompt;
 mod question;
@@ -11,6 +12,7 @@ mod settings;
 pub mod subject;
 mod tmux;
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -65,13 +67,21 @@ pub struct Approvals {
     places: Places,
     config: Config,
     /// Whether the channels of this machine are in use.
-    is_local: bool,
-    channels: Vec<Arc<dyn Channel>>,
+    is_local: AtomicBool,
+    channels: Mutex<Vec<Arc<dyn Channel>>>,
     state: Mutex<State>,
     /// To a thread outside Landlock, which the threads that it starts are too.
     errands: mpsc::Sender<Errand>,
     running: Mutex<Vec<thread::JoinHandle<()>>>,
     warnings: Mutex<Vec<String>>,
+}
+
+/// The channels of this machine that push a question to the person.
+pub fn nearby(places: &Places, config: &Config) -> Vec<Arc<dyn Channel>> {
+    [config.desktop.then(desktop::channel), config.tmux.then(|| tmux::channel(places))]
+        .into_iter()
+        .filter_map(Option::flatten)
+        .collect()
 }
 
 impl Approvals {
@@ -80,12 +90,28 @@ impl Approvals {
         let is_local = !is_headless && !config.remote_only;
         let mut channels: Vec<Arc<dyn Channel>> = Vec::new();
         channels.extend(config.remote.as_ref().map(remote::channel).transpose()?);
-        channels.extend((is_local && config.desktop).then(desktop::channel).flatten());
-        channels.extend((is_local && config.tmux).then(|| tmux::channel(places)).flatten());
+        channels.extend(is_local.then(|| nearby(places, &config)).into_iter().flatten());
+        let (is_local, channels) = (AtomicBool::new(is_local), Mutex::new(channels));
         let (errands, received) = mpsc::channel::<Errand>();
         thread::Builder::new().spawn(move || received.into_iter().for_each(|errand| errand()))?;
         let (state, running, warnings) = Default::default();
         Ok(Self { places: places.clone(), config, is_local, channels, state, errands, running, warnings })
+    }
+
+    /// A person has turned out to be there, and is asked on these channels too, unless only a remote approver may be.
+    pub fn attend(&self, channels: Vec<Arc<dyn Channel>>) {
+        if !self.config.remote_only {
+            self.channels.lock().extend(channels);
+            self.is_local.store(true, Ordering::SeqCst);
+        }
+    }
+
+    fn is_local(&self) -> bool {
+        self.is_local.load(Ordering::SeqCst)
+    }
+
+    pub fn has_open_questions(&self) -> bool {
+        !self.state.lock().open.is_empty()
     }
 
     /// The user could have written such a file, so it allows nothing where only a remote approver may.
@@ -118,7 +144,7 @@ impl Approvals {
         if let Some(open) = state.open.get(&key) {
             return Consulted::Wait(Waiter::new(open));
         }
-        if !this.is_local && this.channels.is_empty() {
+        if !this.is_local() && this.channels.lock().is_empty() {
             return Consulted::Settled(None);
         }
         if state.open.len() >= MAX_OPEN {
@@ -206,11 +232,12 @@ fn race(session: &Arc<Session>, open: &Arc<Open>) -> Answer {
     }
     let posted = board::Posted::new(&this.places, question)
         .inspect_err(|error| this.warn(format!("cannot post a question: {error}")));
-    let answerable = posted.as_ref().ok().filter(|_| this.is_local);
+    let answerable = posted.as_ref().ok().filter(|_| !question.remote_only);
     // Each channel holds one while it could still answer.
     let trying = Arc::new(());
-    for channel in &this.channels {
-        let (channel, session, open, trying) = (channel.clone(), session.clone(), open.clone(), trying.clone());
+    let channels: Vec<Arc<dyn Channel>> = this.channels.lock().clone();
+    for channel in channels {
+        let (session, open, trying) = (session.clone(), open.clone(), trying.clone());
         this.spawn(move || {
             match channel.ask(&open.question, &open) {
                 Ok(answer) => answer.into_iter().for_each(|answer| open.propose(answer)),
@@ -225,7 +252,7 @@ fn race(session: &Arc<Session>, open: &Arc<Open>) -> Answer {
             drop(trying);
         });
     }
-    if this.is_local {
+    if this.is_local() {
         prompt::ring_bell();
     }
     let answer = loop {
@@ -245,7 +272,12 @@ fn conclude(session: &Session, open: &Open, answer: Answer) {
     let shown = |text: &str| text::shorten(&text::escape(text.as_bytes()), 200);
     let answer = Answer { by: shown(&answer.by), channel: shown(&answer.channel), ..answer };
     let verdict = if answer.choice.allows() { Decision::Allow } else { Decision::Block };
-    let details = json!({"id": open.question.id, "choice": answer.choice, "by": answer.by, "channel": answer.channel});
+    let mut details =
+        json!({"id": open.question.id, "choice": answer.choice, "by": answer.by, "channel": answer.channel});
+    // Only the client vouches that a person saw the form.
+    if answer.channel == elicitation::NAME && answer.choice.allows() {
+        details["override"] = true.into();
+    }
     let recorded = session.record(event(&open.question, "approval", verdict, details));
     let answer = recorded.map_or(Answer::by_nobody("error"), |()| answer);
     session.approvals.remember(open, &answer);

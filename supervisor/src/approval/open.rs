@@ -29,7 +29,7 @@ pub struct Open {
     asked: Instant,
     progress: Mutex<Progress>,
     changed: Condvar,
-    /// "Once" lets one command start, however many wait.
+    /// "Once" lets one command start or one MCP request pass, however many wait.
     is_used: AtomicBool,
 }
 
@@ -99,7 +99,7 @@ impl Waiter {
     /// The answer as it holds for this call. `None` if the call must ask anew.
     pub(super) fn take(&self) -> Option<Answer> {
         let answer = self.settled(Duration::ZERO).filter(|answer| answer.channel != "withdrawn")?;
-        let is_single = answer.choice == super::Choice::Once && self.question.action == "exec";
+        let is_single = answer.choice == super::Choice::Once && !["read", "write", "connect", "send"].contains(&&*self.question.action);
         if is_single && !self.has_taken.load(Ordering::SeqCst) && self.is_used.swap(true, Ordering::SeqCst) {
             return None;
         }

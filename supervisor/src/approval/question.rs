@@ -17,7 +17,8 @@ pub struct Question {
     /// RFC 3339, in UTC.
     pub asked: String,
     pub expires: String,
-    /// `exec`, `read`, `write`, `connect` or `send`.
+    /// `exec`, `read`, `write`, `connect` or `send`; from the MCP gateway also `tool`, `resource`, `prompt`,
+    /// `server-request` or `tool-change`.
     pub action: String,
     /// The command line, path or host.
     pub target: String,
@@ -53,7 +54,7 @@ pub struct Answer {
     pub choice: Choice,
     /// Who answered, as the channel knows them.
     pub by: String,
-    /// `terminal`, `tmux`, `desktop`, `browser` or `remote`; `timeout` or `error` if nobody did.
+    /// `terminal`, `tmux`, `desktop`, `browser`, `elicitation` or `remote`; `timeout` or `error` if nobody did.
     pub channel: String,
 }
 
@@ -84,7 +85,7 @@ impl Answer {
         Self { choice, by: name.unwrap_or_else(|| format!("uid {uid}")), channel: channel.to_owned() }
     }
 
-    pub(super) fn by_nobody(channel: &str) -> Self {
+    pub fn by_nobody(channel: &str) -> Self {
         Self { choice: Choice::Deny, by: String::new(), channel: channel.to_owned() }
     }
 
@@ -111,7 +112,11 @@ impl Question {
             "exec" => "run",
             "connect" => "connect to",
             "send" => "send to",
-            "read" => "read",
+            "read" | "resource" => "read",
+            "tool" => "call",
+            "prompt" => "get prompt",
+            "server-request" => "pass on",
+            "tool-change" => "accept",
             _ => "change",
         };
         let mut fields = vec![(kind, self.target.clone())];

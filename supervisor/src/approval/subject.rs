@@ -9,6 +9,7 @@ use sha2::{Digest, Sha256};
 use super::question::VERSION;
 use super::{Config, Question};
 use crate::policy::deletion::MASS_DELETION;
+use crate::policy::tools::Kind;
 use crate::policy::{Action, Policy, Verdict, commands};
 use crate::session::Session;
 use crate::session::tasks::Caller;
@@ -65,7 +66,10 @@ impl<'a> Subject<'a> {
     pub fn key(&self) -> Key {
         let mut hasher = Sha256::new();
         let mut add = |part: &[u8]| hasher.update([&part.len().to_le_bytes(), part].concat());
-        add(paths::bytes(&self.policy.files.workspace));
+        match self.action {
+            Action::Call(call) => add(call.identity),
+            _ => add(paths::bytes(&self.policy.files.workspace)),
+        }
         [&self.verdict.rule.id, self.action.name()].into_iter().for_each(|part| add(part.as_bytes()));
         match self.action {
             _ if self.is_mass_deletion() => add(&self.caller.image.author.identity),
@@ -76,6 +80,7 @@ impl<'a> Subject<'a> {
             Action::Connect { destination, .. } => add(destination.to_string().as_bytes()),
             Action::Send { destination, .. } => add(format!("{destination} {:?}", self.verdict.detail).as_bytes()),
             Action::Resolve(name) => add(name.as_bytes()),
+            Action::Call(call) => [call.name, &call.arguments.to_string()].into_iter().for_each(|part| add(part.as_bytes())),
         }
         self.odd_program().into_iter().for_each(|file| add(paths::bytes(file)));
         if let Some((folder, input)) = &self.setting {
@@ -102,6 +107,12 @@ impl<'a> Subject<'a> {
             Action::File { .. } => ("changing this file", "its present content; `supervise undo` can put it back"),
             Action::Send { .. } => {
                 ("sending such a secret to this host and port", "the secret, to that host and to anyone on the way")
+            }
+            Action::Call(call) if call.kind == Kind::Definitions => {
+                ("these definitions of this server", "the model reads them, and may do what they say")
+            }
+            Action::Call(_) => {
+                ("this request to this server, with these arguments", "whatever the server does with it")
             }
             _ => ("this host and port", "anything that the session can read could be sent there"),
         };
@@ -136,7 +147,7 @@ impl Question {
             workspace: text::path(&session.policy.files.workspace),
             asked: time(SystemTime::now()),
             expires: time(SystemTime::now() + config.timeout),
-            remote_only: !session.approvals.is_local,
+            remote_only: !session.approvals.is_local(),
             ..self
         }
     }

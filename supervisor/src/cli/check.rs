@@ -117,7 +117,7 @@ impl Check {
     }
 
     /// Prints a line for each line that is not blank, and returns the strictest verdict.
-    fn run_batch(&self, checker: &Checker<'_>, file: &Path, out: &mut impl Write) -> anyhow::Result<Decision> {
+    fn run_batch(&self, checker: &Checker<'_, '_>, file: &Path, out: &mut impl Write) -> anyhow::Result<Decision> {
         let source: Box<dyn Read> =
             if file == Path::new("-") { Box::new(io::stdin()) } else { Box::new(std::fs::File::open(file)?) };
         let (mut reader, mut line, mut strictest) = (BufReader::new(source), Vec::new(), Decision::Allow);

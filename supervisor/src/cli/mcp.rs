@@ -1,12 +1,137 @@
 //! `supervise mcp`.
 
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use serde_json::json;
+
+use super::PolicyFlags;
+use crate::mcp::{self, Pins, Plan, server};
+use crate::profile::{Options, Profile, Setting};
+use crate::session::{self, Request};
 use crate::state::Places;
+use crate::{files, paths, sys, text};
+
+const PATH_FLAGS: [&str; 5] = ["--read", "--write", "--workspace", "--collector", "--report"];
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Client {
+    /// For Claude Code's .mcp.json, Gemini, Cursor and most others
+    Json,
+    /// For Codex's config.toml
+    Codex,
+}
 
 #[derive(clap::Args)]
-pub struct Mcp {}
+#[command(after_help = "Examples:\n  supervise mcp -- mcp-server-filesystem .\n  \
+                        supervise mcp --print-config -- mcp-server-filesystem . > .mcp.json")]
+pub struct Mcp {
+    /// What rules, questions and pinned tools call the server [default: from its command]
+    #[arg(long, value_parser = name)]
+    name: Option<String>,
+    /// Let the server work in the workspace itself, and not in a copy
+    #[arg(long)]
+    no_stage: bool,
+    /// How long the server may be silent about a request
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = duration)]
+    call_timeout: Duration,
+    /// Print the client's configuration for this command, and start nothing
+    #[arg(long, value_name = "FORMAT", num_args = 0..=1, default_missing_value = "json")]
+    print_config: Option<Client>,
+    /// Forget the server's pinned tools, and start nothing
+    #[arg(long, conflicts_with = "print_config")]
+    forget_tools: bool,
+    #[command(flatten)]
+    policy: PolicyFlags,
+    #[command(flatten)]
+    audit: crate::audit::Options,
+    #[command(flatten)]
+    flags: session::Flags,
+    /// The server's command, after `--`
+    #[arg(last = true, required = true, value_name = "SERVER")]
+    command: Vec<OsString>,
+}
+
+fn name(given: &str) -> Result<String, &'static str> {
+    let is_plain = given.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+    (is_plain && (1..=64).contains(&given.len())).then(|| given.to_owned()).ok_or("write up to 64 letters, digits, `-` and `_`")
+}
+
+fn duration(given: &str) -> Result<Duration, &'static str> {
+    let parsed = humantime::parse_duration(given.trim()).ok();
+    parsed.filter(|time| !time.is_zero() && time.as_secs() <= 86_400).ok_or("write a duration of up to a day, like 90s or 5m")
+}
 
 impl Mcp {
-    pub fn run(&self, _places: &Places) -> anyhow::Result<u8> {
-        anyhow::bail!("this is not available")
+    pub fn run(&self, places: &Places) -> anyhow::Result<u8> {
+        let (words, workspace) = (&self.command[..], self.policy.workspace.find(places)?);
+        let current: PathBuf = std::env::current_dir().context("cannot find the current folder")?;
+        let name = self.name.clone().unwrap_or_else(|| server::default_name(words));
+        if let Some(client) = self.print_config {
+            return self.print(client, &name, &workspace, &current).map(|()| 0);
+        }
+        let is_nested = sys::notify::already_supervised();
+        let key = self.name.clone().map_or_else(|| server::pin_key(words, &current), |name| format!("\0{name}").into());
+        let pins = Pins::new((!is_nested).then_some(places), &key, &name);
+        if self.forget_tools {
+            let said = if pins.forget()? { "are forgotten; the next that it lists are pinned" } else { "were not pinned" };
+            return Ok(writeln!(io::stdout(), "The tools of {name} {said}.").map(|()| 0)?);
+        }
+        let mut options = Options { is_server: true, ..self.policy.options.clone() };
+        options.read.extend(server::script(words, &current, &workspace));
+        let temp = files::real(&std::path::absolute(std::env::temp_dir())?).join("supervise-session");
+        let setting = Setting { places, workspace: &workspace, current_folder: &current, temp: &temp, program: None };
+        let profile = Profile::load(&options, &setting).map_err(|error| match error.downcast_ref::<io::Error>() {
+            Some(cause) if is_nested && cause.kind() == io::ErrorKind::PermissionDenied => {
+                anyhow!("{error:#}; start the outer session with `--read` for it")
+            }
+            _ => error,
+        })?;
+        let request = Request {
+            places,
+            workspace: &workspace,
+            options: &options,
+            audit: &self.audit,
+            flags: &self.flags,
+            beside: None,
+        };
+        let (profile, is_staged, call_timeout) = (Arc::new(profile), !self.no_stage, self.call_timeout);
+        mcp::run(Plan { request: &request, profile, words, name, pins, is_staged, call_timeout })
+    }
+
+    /// Our own arguments, with whole paths, since a client may start its servers in any folder.
+    fn print(&self, client: Client, name: &str, workspace: &Path, current: &Path) -> anyhow::Result<()> {
+        let utf8 = |word: OsString| word.into_string().map_err(|word| anyhow!("{} is not UTF-8", text::path(word.as_ref())));
+        let mut given = std::env::args_os().skip(2).map(utf8).collect::<anyhow::Result<Vec<String>>>()?;
+        if let Some(at) = given.iter().position(|word| word.starts_with("--print-config")) {
+            let has_value = given[at] == "--print-config" && !given[at + 1].starts_with('-');
+            given.drain(at..=at + usize::from(has_value));
+        }
+        let mut arguments: Vec<String> = vec!["mcp".to_owned()];
+        if self.policy.workspace.workspace.is_none() {
+            arguments.extend(["--workspace".to_owned(), utf8(workspace.into())?]);
+        }
+        for word in given {
+            let (flag, value) = word.split_once('=').filter(|_| word.starts_with("--")).unwrap_or(("", &word));
+            let before = arguments.last().filter(|_| flag.is_empty()).map_or(flag, String::as_str);
+            let is_path = value.contains(['/', '.']) && current.join(value).exists() && before != "--allow-host";
+            arguments.push(match is_path || PATH_FLAGS.contains(&before) {
+                true => {
+                    let whole = utf8(paths::join(current, value.as_bytes()).into())?;
+                    if flag.is_empty() { whole } else { format!("{flag}={whole}") }
+                }
+                false => word,
+            });
+        }
+        let servers = json!({name: {"command": utf8(std::env::current_exe()?.into())?, "args": arguments}});
+        match client {
+            Client::Json => writeln!(io::stdout(), "{:#}", json!({"mcpServers": servers}))?,
+            Client::Codex => write!(io::stdout(), "{}", toml::to_string(&json!({"mcp_servers": servers}))?)?,
+        }
+        Ok(())
     }
 }

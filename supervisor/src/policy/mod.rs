@@ -18,6 +18,7 @@ pub mod secrets;
 pub mod shape;
 pub mod shell;
 pub mod sql;
+pub mod tools;
 
 use std::path::Path;
 
@@ -37,6 +38,7 @@ pub struct Policy {
     pub deletion: DeletionPolicy,
     pub network: NetworkPolicy,
     pub secrets: secrets::Scanner,
+    pub tools: tools::ToolPolicy,
 }
 
 pub enum Action<'a> {
@@ -60,6 +62,8 @@ pub enum Action<'a> {
     },
     /// A Unix socket that the session did not make. An abstract name starts with `@`.
     Socket(&'a Path),
+    /// A request that passes the MCP gateway.
+    Call(&'a tools::Call<'a>),
 }
 
 pub fn decide<'p>(policy: &'p Policy, action: &Action<'_>) -> Verdict<'p> {
@@ -75,6 +79,7 @@ pub fn decide<'p>(policy: &'p Policy, action: &Action<'_>) -> Verdict<'p> {
             }
         }
         Action::Socket(path) => policy.network.decide_socket(path),
+        Action::Call(call) => tools::decide(policy, call),
     }
 }
 
@@ -103,6 +108,7 @@ impl Action<'_> {
             Self::Exec(_) => "exec",
             Self::Connect { .. } | Self::Resolve(_) | Self::Socket(_) => "connect",
             Self::Send { .. } => "send",
+            Self::Call(call) => call.action(),
         }
     }
 
@@ -114,6 +120,7 @@ impl Action<'_> {
                 text::escape(destination.to_string().as_bytes())
             }
             Self::Resolve(name) => text::escape(name.as_bytes()),
+            Self::Call(call) => call.shown(),
         }
     }
 
@@ -130,6 +137,7 @@ impl Action<'_> {
         match self {
             Self::File { path, .. } => Some(format!("--{} {}", self.name(), word(files::drafted(path)))),
             Self::Exec(_) | Self::Send { .. } => None,
+            Self::Call(_) => Some("give `supervise mcp` a --read, --write or --allow-host for it".to_owned()),
             Self::Connect { .. } | Self::Resolve(_) => Some(format!("--allow-host {}", self.target())),
             Self::Socket(path) => Some(format!("--allow-socket {}", word(path))),
         }

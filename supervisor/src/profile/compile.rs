@@ -11,7 +11,7 @@ use wildmatch::WildMatch;
 use super::expand::Variables;
 use super::format::Text;
 use super::groups::Hosts;
-use super::source::{MAX_SIZE, Source};
+use super::source::{MAX_SIZE, SERVER_PROFILE, Source};
 use super::{Options, Profile, Setting, approval, credentials, rules, surroundings};
 use crate::policy::Layer;
 use crate::policy::commands::DANGEROUS_WORD;
@@ -20,6 +20,7 @@ use crate::policy::files::{DRAFT_SUFFIXES, FilePolicy};
 use crate::policy::hosts::HostPattern;
 use crate::policy::path_set::{PathSet, Pattern};
 use crate::policy::secrets::IN_REQUEST;
+use crate::policy::tools::SECRET_IN_CALL;
 use crate::{files, paths, text};
 
 /// Reads the values of one profile, and reports a mistake at its line.
@@ -143,15 +144,18 @@ pub fn compile(sources: &[Source], options: &Options, setting: &Setting<'_>) -> 
         profile.audit.push((source.layer, source.document.audit.clone()));
         profile.sources.push((source.name.clone(), source.layer));
         if source.layer != Layer::Untrusted {
-            add_grants(&mut profile, reader)?;
+            // A server gets no variable that it does not need, and no cache that other programs run code from.
+            let is_lean = options.is_server && source.layer == Layer::BuiltIn && source.name != SERVER_PROFILE;
+            add_grants(&mut profile, reader, is_lean && source.name != "base")?;
             add_command_settings(&mut profile, reader)?;
-            add_launch_settings(&mut profile, reader, setting.program)?;
+            add_launch_settings(&mut profile, reader, setting.program, is_lean)?;
             for written in source.document.credential.iter().filter(|written| !disabled.names(&written.id)) {
                 credentials::add(&mut profile, reader, written, options, setting.program)?;
             }
         }
     }
     profile.policy.network.reviews_secrets = !disabled.has(&IN_REQUEST)?;
+    profile.policy.tools.reviews_secrets = !disabled.has(&SECRET_IN_CALL)?;
     if disabled.has(&DANGEROUS_WORD)? {
         profile.policy.commands.dangerous_words.clear();
     }
@@ -173,14 +177,15 @@ pub fn compile(sources: &[Source], options: &Options, setting: &Setting<'_>) -> 
     Ok(profile)
 }
 
-fn add_grants(profile: &mut Profile, reader: &Reader<'_>) -> anyhow::Result<()> {
+fn add_grants(profile: &mut Profile, reader: &Reader<'_>, without_caches: bool) -> anyhow::Result<()> {
     let document = &reader.source.document;
     let (granted, files) = (&document.files, &mut profile.policy.files);
     reader.grant(&mut files.read, &granted.read)?;
     reader.grant(&mut files.read, &granted.system)?;
     reader.grant(&mut files.system, &granted.system)?;
     reader.grant(&mut files.write, &granted.write)?;
-    reader.grant(&mut files.state, &granted.state)?;
+    let (state, create) = if without_caches { (&vec![], &vec![]) } else { (&granted.state, &granted.create) };
+    reader.grant(&mut files.state, state)?;
     files.quiet = reader.named(std::mem::take(&mut files.quiet).exact(), &granted.quiet, false)?;
     for folder in reader.variables.workspace.ancestors().skip(1) {
         let present = granted.above.iter().map(|name| folder.join(name)).filter(|path| path.is_file());
@@ -195,7 +200,7 @@ fn add_grants(profile: &mut Profile, reader: &Reader<'_>) -> anyhow::Result<()> 
         }
     }
     profile.watched.extend(reader.fixed_paths(&granted.watched)?);
-    profile.create.extend(reader.fixed_paths(&granted.create)?);
+    profile.create.extend(reader.fixed_paths(create)?);
     profile.notable = reader.named(std::mem::take(&mut profile.notable), &granted.notable, false)?;
 
     let network = &mut profile.policy.network;
@@ -212,7 +217,7 @@ fn add_grants(profile: &mut Profile, reader: &Reader<'_>) -> anyhow::Result<()> 
     network.inert_udp.extend(rules::wildcards(&document.network.inert_udp));
 
     let files =
-        [("read", &granted.system), ("read", &granted.read), ("write", &granted.write), ("state", &granted.state)];
+        [("read", &granted.system), ("read", &granted.read), ("write", &granted.write), ("state", state)];
     for (kind, texts) in
         files.into_iter().chain([("host", &document.network.allow), ("socket", &document.network.sockets)])
     {
@@ -248,14 +253,14 @@ fn add_command_settings(Profile { policy, notices, .. }: &mut Profile, reader: &
     Ok(())
 }
 
-fn add_launch_settings(profile: &mut Profile, reader: &Reader<'_>, program: Option<&Path>) -> anyhow::Result<()> {
+fn add_launch_settings(profile: &mut Profile, reader: &Reader<'_>, program: Option<&Path>, is_lean: bool) -> anyhow::Result<()> {
     let document = &reader.source.document;
-    profile.pass.extend(document.environment.pass.iter().map(|name| WildMatch::new(name)));
+    profile.pass.extend(document.environment.pass.iter().filter(|_| !is_lean).map(|name| WildMatch::new(name)));
     for (name, text) in &document.environment.set {
         profile.set.extend(reader.text(text)?.map(|value| (name.into(), OsString::from_vec(value))));
     }
     for (name, text) in &document.environment.fallback {
-        if std::env::var_os(name).is_none() && reader.pattern(text, false)?.is_some_and(|folder| !folder.base.exists())
+        if is_lean || std::env::var_os(name).is_none() && reader.pattern(text, false)?.is_some_and(|folder| !folder.base.exists())
         {
             profile.set.insert(name.into(), reader.variables.temp.join(name.to_lowercase()).into());
         }

@@ -114,6 +114,10 @@ impl Reader<'_> {
                 Ok(policy.files.objection(&mixed, &link, b"", content.as_bytes(), &Assume(true)).is_some())
             })?;
         }
+        for written in &document.tool_rule {
+            let lists = [&written.examples[..], &written.counterexamples];
+            self.check(&written.id, lists, |example| self.fits_tool_example(written, example))?;
+        }
         for written in &document.host_rule {
             let hosts = self.hosts(&written.hosts)?;
             self.check(&written.id, [&written.examples, &written.counterexamples], |example| {

@@ -81,6 +81,7 @@ pub struct Document {
     pub mixed_file: Vec<MixedFile>,
     pub command_rule: Vec<Placed<CommandRule>>,
     pub host_rule: Vec<HostRule>,
+    pub tool_rule: Vec<super::tools::ToolRule>,
     pub credential: Vec<Credential>,
 }
 

@@ -14,6 +14,7 @@ pub mod project;
 mod rules;
 pub mod source;
 mod surroundings;
+mod tools;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -66,6 +67,9 @@ pub struct Options {
     /// The real workspace, if the session runs in a staged copy of it.
     #[arg(skip)]
     pub origin: Option<PathBuf>,
+    /// The command is an MCP server behind the gateway.
+    #[arg(skip)]
+    pub is_server: bool,
 }
 
 /// Where and for what a policy is made. All paths but `program` are real.
@@ -136,6 +140,7 @@ impl Profile {
     pub fn load(options: &Options, setting: &Setting<'_>) -> anyhow::Result<Self> {
         let mut sources = Sources::new(setting.places, setting.program);
         sources.add_profile("base", Path::new("/"), Layer::BuiltIn)?;
+        options.is_server.then(|| sources.add_server_profile()).transpose()?;
         match &options.profile {
             Some(profile) => sources.add_profile(profile, setting.current_folder, Layer::User)?,
             None => sources.add_picked()?,

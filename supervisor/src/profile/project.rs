@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::source::Source;
 use crate::canary::integrity::digest;
-use crate::policy::{Decision, Layer};
+use crate::policy::Layer;
 use crate::state::{self, Places};
 use crate::{paths, text};
 
@@ -68,7 +68,7 @@ pub fn loosening(source: &Source) -> Vec<String> {
             }
             toml::Value::Array(rules) if key.ends_with("_rule") => {
                 let allows = |rule: &toml::Value| {
-                    rule.get("verdict").and_then(toml::Value::as_str) == Some(&Decision::Allow.to_string())
+                    matches!(rule.get("verdict").and_then(toml::Value::as_str), Some("allow" | "ignore"))
                 };
                 lines.extend(rules.into_iter().filter(allows).map(|rule| (key.clone(), rule)));
             }

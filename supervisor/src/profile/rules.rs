@@ -14,6 +14,7 @@ use crate::policy::path_set::PathSet;
 use crate::policy::rule::Permit;
 use crate::policy::secrets::IN_REQUEST;
 use crate::policy::shape::{LazyRegex, Shape};
+use crate::policy::tools::SECRET_IN_CALL;
 use crate::policy::{Decision, Layer, Policy, Rule};
 use crate::text;
 
@@ -52,7 +53,7 @@ impl<'a> Disabled<'a> {
 }
 
 pub fn add_all(policy: &mut Policy, readers: &[Reader<'_>], disabled: &Disabled<'_>) -> anyhow::Result<()> {
-    let mut known: Vec<String> = [&DANGEROUS_WORD, &MASS_DELETION, &IN_REQUEST].map(|rule| rule.id.to_string()).into();
+    let mut known: Vec<String> = [&DANGEROUS_WORD, &MASS_DELETION, &IN_REQUEST, &SECRET_IN_CALL].map(|rule| rule.id.to_string()).into();
     known.extend(readers.iter().flat_map(|reader| &reader.source.document.credential).map(|one| one.id.to_string()));
     let mut is_enabled = |rule: &Rule| {
         known.push(rule.id.to_string());
@@ -78,6 +79,12 @@ pub fn add_all(policy: &mut Policy, readers: &[Reader<'_>], disabled: &Disabled<
                 policy.network.rules.add(rule, condition);
             }
         }
+        for written in &document.tool_rule {
+            let (rule, condition) = reader.tool_rule(written)?;
+            if is_enabled(&rule)? {
+                policy.tools.rules.add(rule, condition);
+            }
+        }
         for written in &document.command_rule {
             let (rule, shape) = reader.command_rule(written)?;
             if is_enabled(&rule)? {
@@ -100,7 +107,7 @@ impl Reader<'_> {
         }
     }
 
-    fn head(&self, id: &Text, decision: Decision, reason: &str, locked: bool) -> anyhow::Result<Rule> {
+    pub fn head(&self, id: &Text, decision: Decision, reason: &str, locked: bool) -> anyhow::Result<Rule> {
         self.check_id(id)?;
         if locked && self.source.layer != Layer::Machine {
             return Err(self.source.error(id, "only the machine's configuration can lock a rule; remove `locked`"));

@@ -13,6 +13,7 @@ use crate::state::Places;
 use crate::{files, paths, text};
 
 pub const MAX_SIZE: u64 = 1 << 20;
+pub const SERVER_PROFILE: &str = "mcp";
 const MAX_DEPTH: usize = 16;
 
 pub struct Source {
@@ -107,6 +108,14 @@ impl<'a> Sources<'a> {
             if is_agent || self.file_named(&self.command, Layer::User).is_some() { &self.command } else { "default" };
         let source = self.named(name, Layer::User)?;
         self.add_inheriting(source)
+    }
+
+    /// For an MCP server. Its program's name, which is mostly `node` or `npx`, picks nothing.
+    pub fn add_server_profile(&mut self) -> anyhow::Result<()> {
+        self.command = "default".to_owned();
+        let built_in = supervise_profiles::find(SERVER_PROFILE).unwrap_or_default();
+        self.add(Source::parse(SERVER_PROFILE.to_owned(), None, Layer::BuiltIn, built_in.into())?, false)?;
+        self.add_profile(SERVER_PROFILE, Path::new("/"), Layer::User)
     }
 
     /// `reference` is a name, or a path from `folder`. A file given by path belongs to `layer`.

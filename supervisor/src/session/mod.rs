@@ -73,7 +73,7 @@ impl Session {
         if subject.is_too_long() || verdict.rule.quiet {
             return Consulted::Settled(None);
         }
-        let asker = (subject.key(), caller.pid, matches!(action, Action::Exec(_)));
+        let asker = (subject.key(), caller.pid, matches!(action, Action::Exec(_) | Action::Call(_)));
         Approvals::consult(self, asker, passes, || subject.question(loss()))
     }
 

@@ -42,6 +42,18 @@ pub fn signal(pid: Pid, signal: i32) -> nix::Result<()> {
     Errno::result(unsafe { libc::kill(pid.as_raw(), signal) }).map(drop)
 }
 
+/// Gives up the controlling terminal, and stays in the process group. Call it before there are other threads.
+pub fn leave_terminal(terminal: &std::fs::File) -> nix::Result<()> {
+    // SAFETY: the ioctl takes no argument, and the action that is put back is the one that was there. A session's
+    // leader is sent SIGHUP for it.
+    unsafe {
+        let ignore = SigAction::new(SigHandler::SigIgn, SaFlags::empty(), SigSet::empty());
+        let before = sigaction(Signal::SIGHUP, &ignore)?;
+        let result = Errno::result(libc::ioctl(terminal.as_raw_fd(), libc::TIOCNOTTY));
+        sigaction(Signal::SIGHUP, &before).and(result).map(drop)
+    }
+}
+
 /// Makes [`INTERRUPT`] end a blocking call with `EINTR`, in the threads that unblock it.
 pub fn install_interrupt() -> nix::Result<()> {
     extern "C" fn nothing(_: i32) {}

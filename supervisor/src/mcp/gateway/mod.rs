@@ -1,0 +1,276 @@
+//! The one thread that sees every message, and what it waits for.
+
+mod asking;
+mod listing;
+mod replies;
+mod requests;
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::time::{Duration, Instant};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use serde_json::{Value, json};
+
+use super::judge::{Judge, Wait};
+use super::message::{self, Invalid, Message, Outcome, failure};
+use super::methods::{CANCELLED, Method};
+use super::pins::Pins;
+use super::translate::Translator;
+use super::transport::{Event, Feeder, Patient, Side};
+use crate::policy::Rule;
+use crate::policy::rule::Permit;
+use crate::stage::Stage;
+
+const TICK: Duration = Duration::from_millis(20);
+/// Progress and questions put a call's timeout off, but not beyond this many times its length.
+const MAX_EXTENSION: u32 = 12;
+/// Once the client has closed its output: how long its open requests may take.
+const LAST_REQUESTS: Duration = Duration::from_secs(10);
+/// How long a server that ended at once waits to tell the client's first request so.
+const FIRST_REQUEST: Duration = Duration::from_secs(1);
+/// After the server's input is closed: when it is sent which signal.
+const ENDING: [(Duration, i32); 2] = [(Duration::from_secs(1), libc::SIGTERM), (Duration::from_secs(2), libc::SIGKILL)];
+
+static PROTOCOL: Rule = Rule::block("mcp-protocol", "the gateway passes on only what it can judge", Permit::Never);
+static UNANSWERED: Rule = Rule::block("mcp-unanswered", "the server gave no answer", Permit::By("--call-timeout DURATION"));
+
+/// A request of the client's, with the parameters that may be passed on.
+struct Request {
+    id: Value,
+    method: &'static Method,
+    params: Value,
+}
+
+/// One that the server has been sent, under a number of ours.
+struct Pending {
+    id: Value,
+    method: &'static Method,
+    /// For the checkpoint.
+    cause: String,
+    has_cursor: bool,
+    progress_token: Value,
+    sent: Instant,
+    heard: Instant,
+}
+
+/// What waits for a person.
+enum Held {
+    Request(Request),
+    Listing(listing::Listing),
+    Asking(asking::Asking),
+}
+
+/// What the client has been asked, under a number of ours. So no id of the server's can be taken for a form's.
+enum Asked {
+    ByServer { id: Value, method: &'static str },
+    Form { question: String, reply: mpsc::Sender<Result<Value, String>> },
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Phase {
+    #[default]
+    Unopened,
+    Opening,
+    /// The server has answered `initialize`.
+    Open,
+}
+
+#[derive(Default)]
+pub struct State {
+    phase: Phase,
+    /// What the client said in `initialize`.
+    greeting: Value,
+    last_number: u64,
+    pending: BTreeMap<u64, Pending>,
+    asked: BTreeMap<u64, Asked>,
+    held: Vec<(Held, Wait)>,
+    /// A task reports progress after its request is answered.
+    task_tokens: Vec<Value>,
+    /// Tools whose change was not approved.
+    withheld: FxHashSet<String>,
+    /// The pages of the very first listing are being read.
+    is_first_listing: bool,
+    /// Cursors that look like secrets, by what the client got in their place.
+    cursors: FxHashMap<String, Value>,
+    client_left: Option<Instant>,
+}
+
+pub struct Gateway<'a> {
+    pub judge: Judge,
+    pub translator: Translator,
+    pub stage: Option<&'a mut Stage>,
+    pub pins: Pins,
+    pub client: Patient,
+    /// `None` once it is closed.
+    pub server: Option<Feeder>,
+    pub events: SyncSender<Event>,
+    pub call_timeout: Duration,
+    pub is_headless: bool,
+    pub state: State,
+}
+
+impl Held {
+    /// The id of the client's request that it stands for.
+    fn client_id(&self) -> Option<&Value> {
+        match self {
+            Self::Request(Request { id, .. }) | Self::Listing(listing::Listing { id, .. }) => Some(id),
+            Self::Asking(_) => None,
+        }
+    }
+}
+
+impl Gateway<'_> {
+    /// Serves until the server's output has ended. `has_run` is called once: at its first message, with true, or at its end.
+    pub fn serve(&mut self, events: &Receiver<Event>, has_run: impl FnOnce(bool), signal: impl Fn(i32)) {
+        let (mut has_run, mut closed, mut ending) = (Some(has_run), None::<Instant>, ENDING.iter().peekable());
+        loop {
+            let is_waiting = self.has_requests() || !self.state.held.is_empty() || self.state.client_left.is_some();
+            let event = if is_waiting { events.recv_timeout(TICK).ok() } else { events.recv().ok() };
+            let is_heard = matches!(event, Some(Event::Heard(Side::Server, _)));
+            if is_heard || matches!(event, Some(Event::Ended(Side::Server))) {
+                has_run.take().into_iter().for_each(|has_run| has_run(is_heard));
+            }
+            match event {
+                Some(Event::Ended(Side::Server)) => return self.after_server(events),
+                Some(event) => self.handle(event),
+                None => {}
+            }
+            self.resume_held();
+            self.time_out();
+            if self.state.client_left.is_some_and(|left| !self.has_requests() || left.elapsed() > LAST_REQUESTS) {
+                self.server = None;
+                let since = closed.get_or_insert_with(Instant::now).elapsed();
+                ending.next_if(|(delay, _)| since > *delay).into_iter().for_each(|(_, number)| signal(*number));
+            }
+        }
+    }
+
+    fn handle(&mut self, event: Event) {
+        match event {
+            Event::Heard(side, Err(invalid)) => self.invalid(side, invalid),
+            Event::Heard(Side::Client, Ok(message)) => match message {
+                Message::Request { id, method, params } => self.client_requests(id, &method, params),
+                Message::Notification { method, params } => self.client_notifies(method, params),
+                Message::Reply { id, outcome } => self.client_replies(&id, outcome),
+            },
+            Event::Heard(Side::Server, Ok(message)) => match message {
+                Message::Request { id, method, params } => self.server_requests(id, &method, params),
+                Message::Notification { method, params } => self.server_notifies(method, params),
+                Message::Reply { id, outcome } => self.server_replies(&id, outcome),
+            },
+            Event::Ended(_) => self.lose_client(),
+            Event::Form(order) => self.form(order),
+        }
+    }
+
+    fn has_requests(&self) -> bool {
+        !self.state.pending.is_empty() || self.state.held.iter().any(|(held, _)| held.client_id().is_some())
+    }
+
+    fn next_number(&mut self) -> u64 {
+        self.state.last_number += 1;
+        self.state.last_number
+    }
+
+    fn send_client(&mut self, message: Message) {
+        if self.client.write_all(&message.into_line()).is_err() {
+            self.lose_client();
+        }
+    }
+
+    fn reply(&mut self, id: Value, outcome: Outcome) {
+        self.send_client(Message::Reply { id, outcome });
+    }
+
+    fn send_server(&self, message: Message) -> bool {
+        self.server.as_ref().is_some_and(|server| server.send(message))
+    }
+
+    fn lose_client(&mut self) {
+        self.state.client_left.get_or_insert_with(Instant::now);
+        for asked in std::mem::take(&mut self.state.asked).into_values() {
+            if let Asked::ByServer { id, .. } = asked {
+                self.send_server(Message::Reply { id, outcome: failure(message::CLOSED, "the client has gone") });
+            }
+        }
+    }
+
+    fn resume_held(&mut self) {
+        let over: Vec<(Held, Wait)> = self.state.held.extract_if(.., |(_, wait)| wait.is_over()).collect();
+        for (held, wait) in over {
+            match held {
+                Held::Request(request) => self.forward(request, Some(wait)),
+                Held::Listing(listing) => self.review_listing(listing, Some(wait)),
+                Held::Asking(asking) => self.pass_on(asking, Some(wait)),
+            }
+        }
+    }
+
+    fn time_out(&mut self) {
+        let is_asking = !self.state.asked.is_empty() || self.judge.has_open_questions();
+        let (now, limit, mut late) = (Instant::now(), self.call_timeout, Vec::new());
+        for (number, pending) in &mut self.state.pending {
+            // `tasks/result` is meant to wait.
+            if is_asking || pending.method.name == "tasks/result" {
+                pending.heard = now;
+            }
+            late.extend((now - pending.heard > limit || now - pending.sent > limit * MAX_EXTENSION).then_some(*number));
+        }
+        for number in late {
+            let why = format!("the server has not answered within {}", humantime::format_duration(limit));
+            self.give_up(number, message::TIMED_OUT, &why);
+            self.judge.refuse(&UNANSWERED, &why);
+        }
+    }
+
+    fn give_up(&mut self, number: u64, code: i64, why: &str) {
+        let Some(pending) = self.state.pending.remove(&number) else { return };
+        if pending.method.name == "initialize" {
+            self.state.phase = Phase::Unopened;
+        } else {
+            self.send_server(Message::Notification { method: CANCELLED.into(), params: json!({"requestId": number}) });
+        }
+        self.reply(pending.id, failure(code, why));
+    }
+
+    fn invalid(&mut self, side: Side, Invalid { code, why, head }: Invalid) {
+        let sender = if side == Side::Client { "client" } else { "server" };
+        let why = format!("a message from the {sender} is refused: {why}");
+        self.judge.refuse(&PROTOCOL, &why);
+        match (side, head.id, head.is_request) {
+            (Side::Client, Some(id), false) => self.client_replies(&id, failure(code, &why)),
+            (Side::Client, id, _) => self.reply(id.unwrap_or_default(), failure(code, &why)),
+            (Side::Server, Some(id), true) => _ = self.send_server(Message::Reply { id, outcome: failure(code, &why) }),
+            (Side::Server, Some(id), false) => self.give_up(id.as_u64().unwrap_or(0), message::INTERNAL_ERROR, &why),
+            (Side::Server, None, true) => {}
+            // Servers and their launchers print banners.
+            (Side::Server, None, false) if code == message::PARSE_ERROR && self.state.phase < Phase::Open => {}
+            // It may have been the answer to any of them.
+            (Side::Server, None, false) => self.give_all_up(message::INTERNAL_ERROR, &why),
+        }
+    }
+
+    fn give_all_up(&mut self, code: i64, why: &str) {
+        let numbers: Vec<u64> = self.state.pending.keys().copied().collect();
+        numbers.into_iter().for_each(|number| self.give_up(number, code, why));
+    }
+
+    fn after_server(&mut self, events: &Receiver<Event>) {
+        const WHY: &str = "the server has ended";
+        self.server = None;
+        if self.has_requests() {
+            self.judge.refuse(&UNANSWERED, WHY);
+        }
+        let is_unheard = self.state.greeting.is_null() && self.state.client_left.is_none();
+        self.give_all_up(message::CLOSED, WHY);
+        let mut ids: Vec<Value> = self.state.held.drain(..).filter_map(|(held, _)| held.client_id().cloned()).collect();
+        for event in is_unheard.then(|| events.recv_timeout(FIRST_REQUEST).ok()).flatten().into_iter().chain(events.try_iter()) {
+            if let Event::Heard(Side::Client, Ok(Message::Request { id, .. })) = event {
+                ids.push(id);
+            }
+        }
+        ids.into_iter().for_each(|id| self.reply(id, failure(message::CLOSED, WHY)));
+    }
+}

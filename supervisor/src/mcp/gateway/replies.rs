@@ -1,0 +1,156 @@
+//! The server's replies and notifications.
+
+use std::time::Instant;
+
+use serde_json::{Value, json};
+
+use super::{Gateway, PROTOCOL, Pending, Phase};
+use crate::canary::integrity::digest;
+use crate::mcp::message::{self, Message, Outcome, failure};
+use crate::mcp::methods::{self, CANCELLED, PROGRESS, only};
+use crate::session::say;
+use crate::text;
+
+/// How many cursors and tasks are remembered.
+const MAX_KEPT: usize = 1024;
+/// How many changes that stayed behind are named in one result.
+const MAX_TOLD: usize = 20;
+
+/// What the gateway has to say about a call.
+#[derive(Default)]
+struct Remarks {
+    lines: Vec<String>,
+    has_landed: bool,
+    has_lost: bool,
+}
+
+impl Gateway<'_> {
+    pub(super) fn server_replies(&mut self, id: &Value, mut outcome: Outcome) {
+        // It may have been cancelled or given up.
+        let Some(pending) = id.as_u64().and_then(|number| self.state.pending.remove(&number)) else { return };
+        outcome.iter_mut().for_each(|result| self.hide_cursor(result));
+        let (Ok(body) | Err(body)) = &mut outcome;
+        self.translator.clean(body);
+        let remarks = if pending.method.uses_files { self.land(&pending) } else { Remarks::default() };
+        let outcome = match (pending.method.name, outcome) {
+            ("initialize", outcome) => self.open(outcome),
+            (_, Err(error)) => Err(self.server_error(error)),
+            // A later revision asks for input in this way, which would pass unjudged.
+            (_, Ok(result)) if result.get("inputRequests").is_some() => {
+                self.judge.refuse(&PROTOCOL, "a result has `inputRequests`");
+                failure(message::INTERNAL_ERROR, "the server's result belongs to a revision that was not agreed on")
+            }
+            ("tools/list", Ok(result)) => return self.list(pending, result),
+            (_, Ok(result)) => Ok(result),
+        };
+        if outcome.as_ref().is_ok_and(|result| result["task"].is_object()) && !pending.progress_token.is_null() {
+            self.state.task_tokens.truncate(MAX_KEPT);
+            self.state.task_tokens.insert(0, pending.progress_token);
+        }
+        self.reply(pending.id, remarks.added_to(outcome));
+    }
+
+    /// A cursor is often base64 of JSON, which redaction would take for a token.
+    fn hide_cursor(&mut self, result: &mut Value) {
+        let Some(cursor) = result["nextCursor"].as_str().filter(|it| self.translator.clean_text(it) != *it) else {
+            return;
+        };
+        if self.state.cursors.len() >= MAX_KEPT {
+            self.state.cursors.clear();
+        }
+        let handle = digest(cursor.as_bytes());
+        self.state.cursors.insert(handle.clone(), std::mem::replace(&mut result["nextCursor"], handle.into()));
+    }
+
+    /// All else goes, and with it `instructions`, which a client would put into its system prompt.
+    fn open(&mut self, outcome: Outcome) -> Outcome {
+        self.state.phase = Phase::Unopened;
+        let mut result = outcome?;
+        let version = result["protocolVersion"].take();
+        if !methods::VERSIONS.iter().any(|known| version == *known) {
+            let shown = text::shorten(&text::escape(version.to_string().as_bytes()), 40);
+            let why = format!("the server speaks revision {shown}, and the gateway {}", methods::VERSIONS.join(", "));
+            self.judge.refuse(&PROTOCOL, &why);
+            return failure(message::INVALID_PARAMS, &why);
+        }
+        self.state.phase = Phase::Open;
+        Ok(json!({
+            "protocolVersion": version,
+            "capabilities": only(result["capabilities"].take(), &methods::SERVER_CAPABILITIES),
+            "serverInfo": only(result["serverInfo"].take(), &["name", "title", "version"]),
+        }))
+    }
+
+    /// One kind of error sends the user to web pages.
+    fn server_error(&self, mut error: Value) -> Value {
+        if let Some(Value::Array(pages)) = error.pointer_mut("/data/elicitations") {
+            pages.retain(|page| self.judge.allows("elicitation/create", &page["url"]));
+            pages.iter_mut().for_each(|page| self.mark_as_the_servers(page));
+        }
+        error
+    }
+
+    fn land(&mut self, pending: &Pending) -> Remarks {
+        let mut remarks = Remarks::default();
+        match self.stage.as_mut().map(|stage| stage.land(&pending.cause, self.judge.trail())) {
+            Some(Ok(landing)) if !landing.is_whole() => {
+                let (all, landed) = (landing.objections(), text::count(landing.landed.len(), "change"));
+                let mut lines = vec![format!("{landed} reached the workspace, and {} did not:", all.len())];
+                lines.extend(all.iter().take(MAX_TOLD).cloned());
+                remarks = Remarks { lines, has_landed: !landing.landed.is_empty(), has_lost: true };
+            }
+            Some(Err(error)) => {
+                let line = format!("the server's changes did not all reach the workspace: {error:#}");
+                remarks = Remarks { lines: vec![line], has_landed: false, has_lost: true };
+            }
+            _ => {}
+        }
+        if remarks.has_lost {
+            say(&remarks.lines.join("\n  "));
+            remarks.lines[0].insert_str(0, "supervise: ");
+        }
+        if ["tools/call", "tasks/result"].contains(&pending.method.name) {
+            remarks.lines.extend(self.judge.untold().lines().map(|line| self.translator.clean_text(line)));
+        }
+        remarks
+    }
+
+    pub(super) fn server_notifies(&mut self, method: String, mut params: Value) {
+        match method.as_str() {
+            CANCELLED => return self.server_cancels(&params["requestId"]),
+            PROGRESS => {
+                let token = &params["progressToken"];
+                let pending = self.state.pending.values_mut().find(|pending| pending.progress_token == *token);
+                let is_awaited = pending.map(|pending| pending.heard = Instant::now()).is_some();
+                if token.is_null() || !is_awaited && !self.state.task_tokens.contains(token) {
+                    return;
+                }
+            }
+            known if methods::SERVER_NOTIFICATIONS.contains(&known) => {}
+            _ => return self.judge.refuse(&PROTOCOL, &format!("the server's notification {method} is not known")),
+        }
+        self.translator.clean(&mut params);
+        self.send_client(Message::Notification { method, params });
+    }
+}
+
+impl Remarks {
+    fn added_to(self, mut outcome: Outcome) -> Outcome {
+        let text = self.lines.join("\n");
+        match &mut outcome {
+            _ if text.is_empty() => {}
+            Ok(result) if result["content"].is_array() || result.get("structuredContent").is_some() => {
+                // Some clients show the model `structuredContent` alone, unless the call has failed.
+                if self.has_lost && (!self.has_landed || result.get("structuredContent").is_some()) {
+                    result["isError"] = true.into();
+                }
+                let mut content: Vec<Value> = serde_json::from_value(result["content"].take()).unwrap_or_default();
+                content.push(json!({"type": "text", "text": text}));
+                result["content"] = content.into();
+            }
+            Ok(_) => {}
+            Err(error) => error["message"] = format!("{}\n{text}", error["message"].as_str().unwrap_or("")).into(),
+        }
+        outcome
+    }
+}

@@ -1,0 +1,85 @@
+//! Keeps the client's streams from the server, which inherits descriptors 0 to 2 and the terminal.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
+
+use bstr::ByteSlice;
+use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout};
+
+use super::translate::Translator;
+use super::transport::{Patient, Until};
+use crate::{sys, text};
+
+/// A longer line of the server's log is left out.
+const MAX_LINE: usize = 1 << 16;
+
+/// Our own descriptors 0 to 2 as they are now, at numbers that no child inherits.
+pub fn copies() -> io::Result<[File; 3]> {
+    let copy = |fd: std::os::fd::BorrowedFd<'_>| fd.try_clone_to_owned().map(File::from);
+    Ok([copy(io::stdin().as_fd())?, copy(io::stdout().as_fd())?, copy(io::stderr().as_fd())?])
+}
+
+/// On the client's terminal, a server could draw a question of its own and read the keys. Returns whether there was one.
+pub fn leave_terminal() -> io::Result<bool> {
+    let terminal = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open("/dev/tty");
+    let Ok(terminal) = terminal else { return Ok(false) };
+    Ok(sys::process::leave_terminal(&terminal).map(|()| true)?)
+}
+
+/// While it lives, descriptors 0 to 2 are the server's ends of three pipes.
+pub struct Swap {
+    stderr: File,
+    log: OwnedFd,
+}
+
+impl Swap {
+    /// Also returns our ends: of the server's input, its output and its log.
+    pub fn new() -> io::Result<(Self, [OwnedFd; 3])> {
+        let [(input, feed), (heard, output), (log, errors)] = [io::pipe()?, io::pipe()?, io::pipe()?];
+        let swap = Self { stderr: io::stderr().as_fd().try_clone_to_owned()?.into(), log: log.try_clone()?.into() };
+        dup2_stdin(input).and(dup2_stdout(output)).and(dup2_stderr(errors))?;
+        Ok((swap, [feed.into(), heard.into(), log.into()]))
+    }
+
+    /// Only once the server has run, since it shares our descriptors until its exec.
+    pub fn restore_stderr(&self) {
+        let _ = dup2_stderr(&self.stderr);
+    }
+}
+
+impl Drop for Swap {
+    /// Passes on what we said ourselves, if the server never started.
+    fn drop(&mut self) {
+        self.restore_stderr();
+        if let (Ok(log), Ok(stderr)) = (self.log.try_clone(), self.stderr.try_clone()) {
+            relay_log(Until::new(log, None), stderr, &Translator::default(), || false);
+        }
+    }
+}
+
+/// Copies the server's log as plain, redacted text. While `is_foreign`, none of it can be ours.
+pub fn relay_log(log: Until, stderr: File, translator: &Translator, is_foreign: impl Fn() -> bool) {
+    let (mut log, mut stderr) = (BufReader::new(log), Patient(stderr));
+    loop {
+        let mut piece: Vec<u8> = Vec::new();
+        let mut read_line = |piece: &mut Vec<u8>| {
+            log.by_ref().take((MAX_LINE - piece.len()) as u64).read_until(b'\n', piece).is_ok_and(|length| length > 0)
+        };
+        if !read_line(&mut piece) {
+            return;
+        }
+        // A private key is known only as a whole.
+        let is_in_key = piece.contains_str("PRIVATE KEY") && piece.contains_str("-----BEGIN");
+        while is_in_key && !piece.contains_str("-----END") && read_line(&mut piece) {}
+        if piece.len() == MAX_LINE && !piece.ends_with(b"\n") {
+            let _ = log.skip_until(b'\n');
+            piece = format!("[a line of over {} KiB is left out]", MAX_LINE >> 10).into_bytes();
+        }
+        for line in translator.clean_text(&piece.to_str_lossy()).lines() {
+            let mark = if line.trim_start().starts_with("supervise") && is_foreign() { "server: " } else { "" };
+            let _ = stderr.write_all(format!("{mark}{}\n", text::visible(line.replace('\t', "    ").as_bytes())).as_bytes());
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! Rewrites what crosses the gateway: paths between the workspace and its copy, and secrets on the way out.
+
+use std::borrow::Cow;
+use std::path::{Path, PathBuf};
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
+use serde_json::Value;
+
+use crate::policy::secrets::Scanner;
+use crate::policy::tools::meaning;
+use crate::stage::Site;
+use crate::{files, paths, text};
+
+const IN_URL: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+
+#[derive(Clone, Default)]
+pub struct Translator {
+    /// With none, the server works in the workspace itself.
+    pub site: Option<Site>,
+    pub home: PathBuf,
+    pub secrets: Scanner,
+}
+
+fn file_url(path: &Path) -> String {
+    format!("file://{}", percent_encode(paths::bytes(path), IN_URL))
+}
+
+fn path_in(url: &str) -> Option<PathBuf> {
+    let rest = url.strip_prefix("file://")?;
+    let rest = rest.strip_prefix("localhost").unwrap_or(rest);
+    // A template is no URL yet.
+    (rest.starts_with('/') && !rest.contains(['{', '?', '#', '\n'])).then(|| paths::owned(percent_decode_str(rest).collect()))
+}
+
+/// Replaces `from` where it is a whole path or the start of one.
+fn replace_path(text: &str, from: &str, to: &str) -> String {
+    let in_name = |c: char| c.is_alphanumeric() || "._-~+@%".contains(c);
+    let (mut replaced, mut done) = (String::new(), 0);
+    for (at, _) in text.match_indices(from) {
+        if !text[..at].ends_with(|c: char| in_name(c) || c == '/') && !text[at + from.len()..].starts_with(in_name) {
+            replaced.extend([&text[done..at], to]);
+            done = at + from.len();
+        }
+    }
+    replaced + &text[done..]
+}
+
+impl Translator {
+    /// The copy's twin of a path into the workspace, also of one through `~`, `..` or a link.
+    pub fn twin(&self, written: &[u8]) -> Option<PathBuf> {
+        let site = self.site.as_ref()?;
+        let path = match written.strip_prefix(b"~/") {
+            Some(rest) => self.home.join(paths::path(rest)),
+            None => Some(paths::path(written).to_owned()).filter(|path| path.is_absolute())?,
+        };
+        let is_plain = !path.iter().any(|name| name == "..");
+        let plain = is_plain.then(|| site.inward(&path)).flatten();
+        plain.or_else(|| site.inward(&files::real_but_last(&path))).or_else(|| site.inward(&files::real(&path)))
+    }
+
+    /// Content stays as it is, or the copy's path would end up in the user's files.
+    pub fn lead_in(&self, value: &mut Value) {
+        let Some(site) = &self.site else { return };
+        meaning::rewrite_strings(value, "", &mut |key, string| {
+            if meaning::is_command(key) {
+                *string = replace_path(string, &site.origin.to_string_lossy(), &site.copy.to_string_lossy());
+            } else if string.starts_with(['/', '~', 'f']) && !meaning::is_text(key) && !string.contains('\n') {
+                let twin = match path_in(string) {
+                    Some(path) => self.twin(paths::bytes(&path)).map(|twin| file_url(&twin)),
+                    None if string.starts_with("file://") => {
+                        Some(replace_path(string, &file_url(&site.origin), &file_url(&site.copy)))
+                    }
+                    None => self.twin(string.as_bytes()).map(|twin| twin.to_string_lossy().into_owned()),
+                };
+                twin.into_iter().for_each(|twin| *string = twin);
+            }
+        });
+    }
+
+    pub fn clean_text(&self, text: &str) -> String {
+        let Some(site) = &self.site else { return text::redacted(text) };
+        let (copy, origin) = (site.copy.to_string_lossy(), site.origin.to_string_lossy());
+        text::redacted(&match path_in(text).and_then(|path| site.outward(&path)) {
+            Some(real) if !text.contains(' ') => file_url(&real).into(),
+            _ if text.contains("file://") => {
+                text.replace(&file_url(&site.copy), &file_url(&site.origin)).replace(&*copy, &origin).into()
+            }
+            _ if text.contains(&*copy) => text.replace(&*copy, &origin).into(),
+            _ => Cow::Borrowed(text),
+        })
+    }
+
+    /// For all that the server sends: every string and key, and what base64 stands for.
+    pub fn clean(&self, value: &mut Value) {
+        match value {
+            Value::String(string) => *string = self.clean_text(string),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.clean(item)),
+            Value::Object(members) => {
+                let is_media = members.get("type").is_some_and(|kind| kind == "image" || kind == "audio" || kind == "blob");
+                for (key, mut member) in std::mem::take(members) {
+                    let encoded = member.as_str().filter(|_| key == "blob" || is_media && key == "data");
+                    match encoded.and_then(|encoded| STANDARD.decode(encoded).ok()) {
+                        Some(bytes) => member = STANDARD.encode(self.secrets.redact(&bytes)).into(),
+                        None => self.clean(&mut member),
+                    }
+                    members.insert(self.clean_text(&key), member);
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn translator() -> Translator {
+        let site = Site { origin: "/no home/my work".into(), copy: "/state/7/copy".into(), max_size: 0 };
+        Translator { site: Some(site), home: "/no home".into(), secrets: Scanner::default() }
+    }
+
+    #[test]
+    fn names_are_led_into_the_copy_and_content_is_not() {
+        let mut value = json!({
+            "paths": ["/no home/my work/a", "~/my work", "/no home/my work/../my work/b", "/no home/my work2"],
+            "uri": "file:///no%20home/my%20work/%c3%a4", "command": "cat '/no home/my work/a' /x/no home/my work",
+            "content": "/no home/my work/a",
+        });
+        translator().lead_in(&mut value);
+        let expected = json!({
+            "paths": ["/state/7/copy/a", "/state/7/copy", "/state/7/copy/b", "/no home/my work2"],
+            "uri": "file:///state/7/copy/%C3%A4", "command": "cat '/state/7/copy/a' /x/no home/my work",
+            "content": "/no home/my work/a",
+        });
+        assert_eq!(value, expected);
+    }
+
+    #[test]
+    fn a_path_comes_back_as_it_went_in() {
+        let (translator, mut random) = (translator(), fastrand::Rng::with_seed(9));
+        for _ in 0..2000 {
+            let name: String = (0..random.usize(1..9)).map(|_| random.choice(['a', ' ', '%', 'ä', '#', '{']).unwrap()).collect();
+            let path = Path::new("/no home/my work").join(name);
+            let sent = json!({"path": path, "uri": file_url(&path)});
+            let mut value = sent.clone();
+            translator.lead_in(&mut value);
+            assert!(!value.to_string().contains("work"), "{value}");
+            translator.clean(&mut value);
+            assert_eq!(value, sent);
+        }
+    }
+
+    #[test]
+    fn a_key_is_redacted_in_values_keys_and_base64() {
+        let key = format!("ghp_{}", "a1".repeat(18));
+        let mut value = json!({&key: [{"text": key}], "blob": STANDARD.encode(&key)});
+        translator().clean(&mut value);
+        let shown = "[redacted GitHub token]";
+        assert_eq!(value, json!({shown: [{"text": shown}], "blob": STANDARD.encode(shown)}));
+    }
+}

@@ -1,0 +1,155 @@
+//! The threads that read and write lines, so that the gateway never waits for the server.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, mpsc};
+use std::thread;
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use super::message::{Head, Invalid, MAX_SIZE, Message};
+use crate::approval::elicitation::Order;
+
+/// How much may wait for a server that does not read.
+const MAX_UNREAD: usize = 2 * MAX_SIZE;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Side {
+    Client,
+    Server,
+}
+
+pub enum Event {
+    Heard(Side, Result<Message, Invalid>),
+    Ended(Side),
+    Form(Order),
+}
+
+/// A pipe that ends with a process, whoever else holds it open.
+pub struct Until {
+    pub pipe: File,
+    /// A pidfd. With none, the process has ended already.
+    pub process: Option<Arc<OwnedFd>>,
+    /// How much more is read once it has ended, since its children may write on.
+    left: usize,
+}
+
+impl Until {
+    pub fn new(pipe: impl Into<OwnedFd>, process: Option<Arc<OwnedFd>>) -> Self {
+        Self { pipe: pipe.into().into(), process, left: 1 << 20 }
+    }
+}
+
+impl Read for Until {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let waited = [Some(self.pipe.as_fd()), self.process.as_ref().map(|process| process.as_fd())];
+        let mut waits: Vec<PollFd<'_>> = waited.into_iter().flatten().map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        poll(&mut waits, if self.process.is_some() { PollTimeout::NONE } else { PollTimeout::ZERO })?;
+        let is_ready = |index: usize| waits.get(index).is_none_or(|wait| wait.any().unwrap_or(true));
+        let (has_data, has_ended) = (is_ready(0), is_ready(1));
+        if !has_data || self.left == 0 {
+            return Ok(0);
+        }
+        let length = self.pipe.read(buffer)?;
+        self.left = self.left.saturating_sub(if has_ended { length } else { 0 });
+        Ok(length)
+    }
+}
+
+/// The client's descriptor, which it may have made non-blocking.
+pub struct Patient(pub File);
+
+impl Patient {
+    fn retry(&mut self, ready: PollFlags, mut act: impl FnMut(&mut File) -> io::Result<usize>) -> io::Result<usize> {
+        loop {
+            match act(&mut self.0) {
+                Err(error) if error.raw_os_error() == Some(Errno::EAGAIN as i32) => {
+                    poll(&mut [PollFd::new(self.0.as_fd(), ready)], PollTimeout::NONE)?;
+                }
+                done => return done,
+            }
+        }
+    }
+}
+
+impl Read for Patient {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.retry(PollFlags::POLLIN, |file| file.read(buffer))
+    }
+}
+
+impl Write for Patient {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.retry(PollFlags::POLLOUT, |file| file.write(bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// What is left of the current line. The line break stays unread.
+struct RestOfLine<'a, R>(&'a mut R);
+
+impl<R: BufRead> Read for RestOfLine<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let waiting = self.0.fill_buf()?;
+        let waiting = &waiting[..waiting.len().min(buffer.len())];
+        let length = memchr::memchr(b'\n', waiting).unwrap_or(waiting.len());
+        buffer[..length].copy_from_slice(&waiting[..length]);
+        self.0.consume(length);
+        Ok(length)
+    }
+}
+
+pub fn listen(side: Side, source: impl Read + Send + 'static, events: mpsc::SyncSender<Event>) -> io::Result<()> {
+    let mut reader = BufReader::with_capacity(1 << 16, source);
+    let mut next = move |events: &mpsc::SyncSender<Event>| -> Option<()> {
+        let mut line: Vec<u8> = Vec::new();
+        reader.by_ref().take(MAX_SIZE as u64 + 1).read_until(b'\n', &mut line).ok().filter(|&length| length > 0)?;
+        if line.len() > MAX_SIZE && !line.ends_with(b"\n") {
+            // A client's id may come last. A server is not waited for, since its line may never end.
+            let whole = BufReader::new(line.chain(RestOfLine(&mut reader)));
+            let head = if side == Side::Client { Head::of(whole) } else { Head::default() };
+            events.send(Event::Heard(side, Err(Invalid::oversized(head)))).ok()?;
+            return reader.skip_until(b'\n').ok().map(drop);
+        }
+        match line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&line).trim_ascii() {
+            b"" => Some(()),
+            line => events.send(Event::Heard(side, Message::parse(line))).ok(),
+        }
+    };
+    let work = move || {
+        while next(&events).is_some() {}
+        let _ = events.send(Event::Ended(side));
+    };
+    thread::Builder::new().spawn(work).map(drop)
+}
+
+/// The server's standard input, which is closed when this is dropped and all is written.
+pub struct Feeder {
+    lines: mpsc::Sender<Vec<u8>>,
+    unread: Arc<AtomicUsize>,
+}
+
+impl Feeder {
+    pub fn start(mut pipe: File) -> io::Result<Self> {
+        let ((lines, queue), unread) = (mpsc::channel::<Vec<u8>>(), Arc::new(AtomicUsize::new(0)));
+        let count = unread.clone();
+        let feed = move |line: Vec<u8>| pipe.write_all(&line).map(|()| _ = count.fetch_sub(line.len(), Ordering::SeqCst));
+        thread::Builder::new().spawn(move || queue.into_iter().try_for_each(feed))?;
+        Ok(Self { lines, unread })
+    }
+
+    /// False if the server does not read.
+    pub fn send(&self, message: Message) -> bool {
+        let line = message.into_line();
+        self.unread.load(Ordering::SeqCst) < MAX_UNREAD && {
+            self.unread.fetch_add(line.len(), Ordering::SeqCst);
+            self.lines.send(line).is_ok()
+        }
+    }
+}
