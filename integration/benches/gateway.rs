@@ -24,7 +24,8 @@ impl Server {
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().expect("the server starts");
         let mut server = Self { output: BufReader::new(child.stdout.take().expect("a pipe")), child };
         let info = json!({"name": "bench", "version": "1"});
-        let time = server.time("initialize", &json!({"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": info}));
+        let time = server
+            .time("initialize", &json!({"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": info}));
         (server, time / 1000.0)
     }
 

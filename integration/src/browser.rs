@@ -76,6 +76,20 @@ impl Monitor {
         let reply: Reply = http(self.port, "GET", &format!("/api/{path}"), &headers, "").expect("a reply");
         serde_json::from_str(&reply.body).expect("JSON")
     }
+
+    /// The events that the page gets about a session, up to the line that has `part`.
+    pub fn stream_until(&self, session: &str, part: &str) -> String {
+        let (port, token) = (self.port, &self.token);
+        let mut stream = TcpStream::connect(("127.0.0.1", port)).expect("the monitor");
+        stream.set_read_timeout(Some(Duration::from_secs(90))).expect("a timeout");
+        let headers: String = format!("Host: 127.0.0.1:{port}\r\nAuthorization: Bearer {token}");
+        write!(stream, "GET /api/stream/{session} HTTP/1.0\r\n{headers}\r\n\r\n").expect("a request");
+        let (mut reader, mut heard) = (BufReader::new(stream), String::new());
+        while !heard.contains(part) {
+            assert!(reader.read_line(&mut heard).is_ok_and(|length| length > 0), "no {part:?} in: {heard}");
+        }
+        heard
+    }
 }
 
 /// Closed when it is dropped.

@@ -9,10 +9,14 @@ use rustc_hash::FxHashMap;
 use crate::sys::fs::Stat;
 use crate::{files, paths, text};
 
-/// The enclosing repository, else `folder` itself. A repository of dotfiles at home does not count.
+/// The enclosing repository, else `folder` itself. A repository of dotfiles at home does not count, nor a stranger's.
 pub fn workspace_around(folder: &Path, home: &Path) -> PathBuf {
     let mut candidates = folder.ancestors().take_while(|candidate| !paths::within(home, candidate));
-    candidates.find(|candidate| candidate.join(".git").exists()).unwrap_or(folder).to_owned()
+    candidates
+        .find(|candidate| candidate.join(".git").exists())
+        .filter(|root| !is_strangers(root, folder))
+        .unwrap_or(folder)
+        .to_owned()
 }
 
 /// Where git keeps its files. Found without libgit2, so that a format which it rejects loses no protection.
@@ -51,12 +55,12 @@ impl Layout {
     }
 }
 
-/// Whether the repository at `root`, above the workspace, is neither ours nor that of the workspace's owner.
+/// Whether the repository at `root` is neither ours nor that of the workspace's owner.
 /// Anyone can make one in a shared folder, and have it call all files below ignored.
 pub fn is_strangers(root: &Path, workspace: &Path) -> bool {
     let owner = |path: &Path| path.symlink_metadata().ok().map(|found| found.uid());
     let known = [Some(nix::unistd::geteuid().as_raw()), owner(workspace)];
-    !paths::within(root, workspace) && owner(&root.join(".git")).is_some_and(|uid| !known.contains(&Some(uid)))
+    owner(&root.join(".git")).is_some_and(|uid| !known.contains(&Some(uid)))
 }
 
 /// Each answer is "no" if the repository cannot be read.
@@ -85,12 +89,13 @@ fn entry_in(git: &git2::Repository, commit: Oid, path: &Path) -> Option<Oid> {
 impl Repository {
     pub fn around(workspace: &Path) -> Option<Self> {
         // Not libgit2's own search, which would also take a stranger's folder for a bare repository.
-        let open =
-            |folder: &Path| git2::Repository::open_ext(folder, RepositoryOpenFlags::NO_SEARCH, [] as [&Path; 0]).ok();
+        let open = |folder: &Path| {
+            let opened = git2::Repository::open_ext(folder, RepositoryOpenFlags::NO_SEARCH, [] as [&Path; 0]);
+            opened.ok().filter(|_| !is_strangers(folder, workspace))
+        };
         let above = || workspace.ancestors().skip(1).find(|folder| folder.join(".git").exists());
         let is_own_root: bool = workspace.join(".git").exists();
-        let git =
-            open(workspace).or_else(|| open(above().filter(|root| !is_own_root && !is_strangers(root, workspace))?))?;
+        let git = open(workspace).or_else(|| open(above().filter(|_| !is_own_root)?))?;
         let root = files::real(git.workdir().unwrap_or(git.path()));
         let head = git.refname_to_id("HEAD").ok();
         Some(Self { git, root, head })

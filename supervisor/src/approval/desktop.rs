@@ -61,9 +61,11 @@ impl Channel for Desktop {
 
     fn ask(&self, question: &Question, open: &Open) -> anyhow::Result<Option<Answer>> {
         let stream = UnixStream::connect_addr(&self.bus).context("cannot reach the session bus")?;
-        // The broker listens on a session's behalf, so this is a session that has taken over a dead bus's address.
-        let listener = getsockopt(&stream, sockopt::PeerCredentials)?.pid();
-        ensure!(listener != nix::unistd::getpid().as_raw(), "the session itself listens at the bus's address");
+        // Anyone can take over a dead bus's address. For a session, it is the broker that listens.
+        let listener = getsockopt(&stream, sockopt::PeerCredentials)?;
+        let name = |process: &str| std::fs::read(format!("/proc/{process}/comm")).ok();
+        ensure!(name(&listener.pid().to_string()) != name("self"), "a session listens at the bus's address");
+        ensure!([0, nix::unistd::geteuid().as_raw()].contains(&listener.uid()), "the bus is another user's");
         let runtime = tokio::runtime::Builder::new_current_thread().enable_io().enable_time().build()?;
         let choice = runtime.block_on(show(stream, question, open))?;
         Ok(choice.map(|choice| Answer::local(choice, self.name())))
@@ -171,6 +173,11 @@ mod tests {
         let plain = notice("a<b", &["body"]);
         assert!(plain.actions.is_empty());
         assert!(plain.body.contains("supervise approve 3f9a01bc") && plain.body.contains("a<b"), "{}", plain.body);
+    }
+
+    #[test]
+    fn right_to_left_words_keep_their_order() {
+        assert!(notice("mv \u{5d0} \u{5d1}", &["body"]).body.contains("\u{202d}mv \u{5d0} \u{5d1}\u{202c}"));
     }
 
     #[test]

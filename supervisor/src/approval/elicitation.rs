@@ -16,8 +16,14 @@ const ALLOW: &str = "allow once";
 
 pub enum Order {
     /// Sends `elicitation/create`, and hands back the client's result or its error.
-    Show { question: String, form: Value, reply: mpsc::Sender<Result<Value, String>> },
-    Withdraw { question: String },
+    Show {
+        question: String,
+        form: Value,
+        reply: mpsc::Sender<Result<Value, String>>,
+    },
+    Withdraw {
+        question: String,
+    },
 }
 
 pub struct Elicitation {

@@ -99,7 +99,8 @@ impl Waiter {
     /// The answer as it holds for this call. `None` if the call must ask anew.
     pub(super) fn take(&self) -> Option<Answer> {
         let answer = self.settled(Duration::ZERO).filter(|answer| answer.channel != "withdrawn")?;
-        let is_single = answer.choice == super::Choice::Once && !["read", "write", "connect", "send"].contains(&&*self.question.action);
+        let is_single = answer.choice == super::Choice::Once
+            && !["read", "write", "connect", "send"].contains(&&*self.question.action);
         if is_single && !self.has_taken.load(Ordering::SeqCst) && self.is_used.swap(true, Ordering::SeqCst) {
             return None;
         }

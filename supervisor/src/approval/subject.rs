@@ -80,7 +80,9 @@ impl<'a> Subject<'a> {
             Action::Connect { destination, .. } => add(destination.to_string().as_bytes()),
             Action::Send { destination, .. } => add(format!("{destination} {:?}", self.verdict.detail).as_bytes()),
             Action::Resolve(name) => add(name.as_bytes()),
-            Action::Call(call) => [call.name, &call.arguments.to_string()].into_iter().for_each(|part| add(part.as_bytes())),
+            Action::Call(call) => {
+                [call.name, &call.arguments.to_string()].into_iter().for_each(|part| add(part.as_bytes()))
+            }
         }
         self.odd_program().into_iter().for_each(|file| add(paths::bytes(file)));
         if let Some((folder, input)) = &self.setting {

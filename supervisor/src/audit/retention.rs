@@ -20,8 +20,9 @@ pub fn apply(places: &Places) -> anyhow::Result<Vec<String>> {
         total += segments::size(&session.path) + OVERHEAD;
         let is_due: bool = total > config.max_size && index > 0 || session.age() > config.max_age;
         if is_due && !spool::is_waiting(places, &session) && session.try_claim()? {
-            // Snapshots have limits of their own.
-            let has_snapshots: bool = crate::snapshot::store::has_snapshots(&session);
+            // Snapshots and staged copies have limits of their own.
+            let has_snapshots: bool =
+                crate::snapshot::store::has_snapshots(&session) || crate::stage::Shelf::of(places, &session).is_some();
             let removed =
                 if has_snapshots { segments::remove(&session.path) } else { files::remove_tree(&session.path) };
             note(&session, removed.map_err(Into::into));

@@ -125,10 +125,10 @@ impl Broker {
         let (from, index, flags) = match call.name {
             "fchmod" | "fchown" | "fsetxattr" | "fremovexattr" if call.int(0) < 0 => return Err(Errno::EBADF.into()),
             "fchmod" | "fchown" | "fsetxattr" | "fremovexattr" => {
-                return Ok((self.procfs.descriptor(call, call.int(0))?, 1));
+                return Ok((self.procfs.opened(call, call.int(0))?, 1));
             }
             "utimensat" | "futimesat" if call.word(1) == 0 && call.int(0) >= 0 => {
-                return Ok((self.procfs.descriptor(call, call.int(0))?, 2));
+                return Ok((self.procfs.opened(call, call.int(0))?, 2));
             }
             "lchown" | "lsetxattr" | "lremovexattr" => (CWD, 0, AT_SYMLINK_NOFOLLOW),
             "fchmodat" | "futimesat" => (call.int(0), 1, 0),

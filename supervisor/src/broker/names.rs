@@ -82,7 +82,7 @@ impl Broker {
             libc::S_IFIFO => SFlag::S_IFIFO,
             _ => return Err(Errno::EPERM.into()),
         };
-        let mode = Mode::from_bits_truncate(mode & 0o777);
+        let mode = Mode::from_bits_truncate(mode & super::open::PLAIN_MODE);
         self.make(call, &place, Access::Write, move |place| mknodat(&place.folder, place.name(), kind, mode, 0))
     }
 
@@ -143,8 +143,9 @@ impl Broker {
         let place = self.procfs.place(call, from, &name, no_place)?;
         let node = place.node()?.ok_or(Errno::ENOENT)?;
         match (node.stat.is_dir(), flags == libc::AT_REMOVEDIR) {
-            (true, false) => return Err(Errno::EISDIR.into()),
-            (false, folder) if folder || place.slash => return Err(Errno::ENOTDIR.into()),
+            (is_dir, false) if place.slash => return Err(if is_dir { Errno::EISDIR } else { Errno::ENOTDIR }.into()),
+            (true, false) => return Err(place.failure(Errno::EISDIR).into()),
+            (false, true) => return Err(place.failure(Errno::ENOTDIR).into()),
             _ => {}
         }
         let verdict = self.judge_removal(call, &node)?;

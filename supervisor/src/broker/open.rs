@@ -19,7 +19,7 @@ use crate::policy::files::Access;
 use crate::sys::fs;
 
 /// The bits that a new file may have: a set-id program would lend the user's rights to others.
-const PLAIN_MODE: u32 = 0o1777;
+pub const PLAIN_MODE: u32 = 0o1777;
 
 pub fn descriptor(fd: OwnedFd, flags: OFlag) -> Reply {
     Reply::Descriptor { fd, cloexec: flags.contains(OFlag::O_CLOEXEC) }
@@ -190,8 +190,11 @@ impl Broker {
 
     fn truncate(&mut self, call: &Call<'_>) -> Outcome {
         let length = call.word(1) as i64;
+        if length < 0 {
+            return Err(Errno::EINVAL.into());
+        }
         let node = self.procfs.lookup(call, libc::AT_FDCWD, &call.path(0)?, true)?;
-        if !node.stat.is_file() || length < 0 {
+        if !node.stat.is_file() {
             return Err(if node.stat.is_dir() { Errno::EISDIR } else { Errno::EINVAL }.into());
         }
         crate::session::limits::check_growth(call.session, &call.caller, node.stat.size, length as u64)?;

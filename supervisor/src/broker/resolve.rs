@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use nix::errno::Errno;
-use nix::fcntl::{AT_FDCWD, OFlag, readlinkat};
+use nix::fcntl::{AT_FDCWD, AtFlags, OFlag, readlinkat};
+use nix::unistd::{AccessFlags, faccessat};
 
 use super::call::Call;
 use super::procfs::{self, Procfs};
@@ -77,6 +78,11 @@ impl Place {
         paths::name(&self.path)
     }
 
+    /// For a call that is to fail with `error`: the kernel first asks whether the folder may be changed.
+    pub fn failure(&self, error: Errno) -> Errno {
+        faccessat(&self.folder, ".", AccessFlags::W_OK, AtFlags::empty()).err().unwrap_or(error)
+    }
+
     pub fn node(&self) -> nix::Result<Option<Node>> {
         match open_exact(&self.folder, self.name(), HANDLE) {
             Ok(handle) => Node::new(handle, self.path.clone()).map(Some),
@@ -105,6 +111,14 @@ impl Procfs {
     pub fn descriptor(&self, call: &Call<'_>, fd: i32) -> nix::Result<Node> {
         Node::behind(&self.root, Path::new(&Self::entry(call, fd)))
             .map_err(|error| if error == Errno::ENOENT { Errno::EBADF } else { error })
+    }
+
+    /// Like [`Self::descriptor`], for a call that takes no `O_PATH`. The link to such a descriptor has no mode.
+    pub fn opened(&self, call: &Call<'_>, fd: i32) -> nix::Result<Node> {
+        match fs::stat_at(&self.root, Self::entry(call, fd).as_str()) {
+            Ok(link) if link.permissions() == 0 => Err(Errno::EBADF),
+            _ => self.descriptor(call, fd),
+        }
     }
 
     pub fn working_folder(&self, call: &Call<'_>) -> nix::Result<PathBuf> {

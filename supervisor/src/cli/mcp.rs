@@ -58,12 +58,16 @@ pub struct Mcp {
 
 fn name(given: &str) -> Result<String, &'static str> {
     let is_plain = given.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
-    (is_plain && (1..=64).contains(&given.len())).then(|| given.to_owned()).ok_or("write up to 64 letters, digits, `-` and `_`")
+    (is_plain && (1..=64).contains(&given.len()))
+        .then(|| given.to_owned())
+        .ok_or("write up to 64 letters, digits, `-` and `_`")
 }
 
 fn duration(given: &str) -> Result<Duration, &'static str> {
     let parsed = humantime::parse_duration(given.trim()).ok();
-    parsed.filter(|time| !time.is_zero() && time.as_secs() <= 86_400).ok_or("write a duration of up to a day, like 90s or 5m")
+    parsed
+        .filter(|time| !time.is_zero() && time.as_secs() <= 86_400)
+        .ok_or("write a duration of up to a day, like 90s or 5m")
 }
 
 impl Mcp {
@@ -75,10 +79,14 @@ impl Mcp {
             return self.print(client, &name, &workspace, &current).map(|()| 0);
         }
         let is_nested = sys::notify::already_supervised();
-        let key = self.name.clone().map_or_else(|| server::pin_key(words, &current), |name| format!("\0{name}").into());
+        let key = self
+            .name
+            .clone()
+            .map_or_else(|| server::pin_key(words, &current, &workspace), |name| format!("\0{name}").into());
         let pins = Pins::new((!is_nested).then_some(places), &key, &name);
         if self.forget_tools {
-            let said = if pins.forget()? { "are forgotten; the next that it lists are pinned" } else { "were not pinned" };
+            let said =
+                if pins.forget()? { "are forgotten; the next that it lists are pinned" } else { "were not pinned" };
             return Ok(writeln!(io::stdout(), "The tools of {name} {said}.").map(|()| 0)?);
         }
         let mut options = Options { is_server: true, ..self.policy.options.clone() };
@@ -105,7 +113,8 @@ impl Mcp {
 
     /// Our own arguments, with whole paths, since a client may start its servers in any folder.
     fn print(&self, client: Client, name: &str, workspace: &Path, current: &Path) -> anyhow::Result<()> {
-        let utf8 = |word: OsString| word.into_string().map_err(|word| anyhow!("{} is not UTF-8", text::path(word.as_ref())));
+        let utf8 =
+            |word: OsString| word.into_string().map_err(|word| anyhow!("{} is not UTF-8", text::path(word.as_ref())));
         let mut given = std::env::args_os().skip(2).map(utf8).collect::<anyhow::Result<Vec<String>>>()?;
         if let Some(at) = given.iter().position(|word| word.starts_with("--print-config")) {
             let has_value = given[at] == "--print-config" && !given[at + 1].starts_with('-');
@@ -119,13 +128,15 @@ impl Mcp {
             let (flag, value) = word.split_once('=').filter(|_| word.starts_with("--")).unwrap_or(("", &word));
             let before = arguments.last().filter(|_| flag.is_empty()).map_or(flag, String::as_str);
             let is_path = value.contains(['/', '.']) && current.join(value).exists() && before != "--allow-host";
-            arguments.push(match is_path || PATH_FLAGS.contains(&before) {
-                true => {
-                    let whole = utf8(paths::join(current, value.as_bytes()).into())?;
-                    if flag.is_empty() { whole } else { format!("{flag}={whole}") }
-                }
-                false => word,
-            });
+            arguments.push(
+                match is_path || PATH_FLAGS.contains(&before) && !arguments.iter().any(|word| word == "--") {
+                    true => {
+                        let whole = utf8(paths::join(current, value.as_bytes()).into())?;
+                        if flag.is_empty() { whole } else { format!("{flag}={whole}") }
+                    }
+                    false => word,
+                },
+            );
         }
         let servers = json!({name: {"command": utf8(std::env::current_exe()?.into())?, "args": arguments}});
         match client {

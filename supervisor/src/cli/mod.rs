@@ -207,7 +207,10 @@ pub fn main() -> ExitCode {
         Ok(status) => status.into(),
         // As in `supervise log | head`.
         Err(error)
-            if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) =>
+            if !matches!(cli.subcommand, None | Some(Task::Mcp(_)))
+                && error
+                    .downcast_ref::<std::io::Error>()
+                    .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) =>
         {
             ExitCode::SUCCESS
         }
@@ -250,7 +253,8 @@ fn run(cli: &Cli) -> anyhow::Result<u8> {
                 flags: &cli.flags,
                 beside: None,
             };
-            if cli.stage { crate::stage::run(&request, &cli.command) } else { session::run(&request, &cli.command) }
+            let run = if cli.stage { crate::stage::run } else { session::run };
+            session::reported(&request, |reporter| run(&request, &cli.command, reporter))
         }
     }
 }

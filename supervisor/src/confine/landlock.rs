@@ -146,7 +146,8 @@ pub fn build(kernel: Kernel, policy: &Policy, reads: Reads, session_folder: &Pat
         Reads::Kernel => {
             let outside = |path: &&PathBuf| !paths::within(path, &files.workspace);
             let present = |path: &&PathBuf| path.exists() || !files.is_writable(path);
-            files.closed_paths(true).chain(files.hidden.trees()).filter(outside).filter(present).collect()
+            let origin = files.origin.as_ref().map(|origin| &origin.path);
+            files.closed_paths(true).chain(files.hidden.trees()).chain(origin).filter(outside).filter(present).collect()
         }
     };
     // Landlock would open to every program what a rule opens to one.
@@ -156,7 +157,8 @@ pub fn build(kernel: Kernel, policy: &Policy, reads: Reads, session_folder: &Pat
     for tree in
         grants.iter().filter(|(set, _)| reads == Reads::Brokered || !is_for_some(set)).flat_map(|(set, _)| set.trees())
     {
-        session.allow_reading_around(tree, if files.is_in_copy(tree) { &[] } else { &closed })?;
+        let is_named: bool = files.origin.as_ref().is_some_and(|origin| origin.readable.contains(tree));
+        session.allow_reading_around(tree, if files.is_in_copy(tree) || is_named { &[] } else { &closed })?;
     }
     match reads {
         // Here the right only serves to list folders and to run what the broker has judged.

@@ -14,7 +14,7 @@ use crate::sys;
 #[group(id = "container")]
 pub struct Flags {
     /// Become this user before anything else; needs root
-    #[arg(long, value_name = "NAME|UID[:GID]")]
+    #[arg(long, global = true, value_name = "NAME|UID[:GID]")]
     user: Option<user::Wanted>,
 }
 

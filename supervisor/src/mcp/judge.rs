@@ -92,7 +92,12 @@ impl Judge {
         uri.is_string() && matches!(self.with_verdict(&subject, enforce), Ruling::Pass)
     }
 
-    fn consult(&self, action: &Action<'_>, verdict: &Verdict<'_>, waited: Option<Wait>) -> Result<Option<Answer>, Wait> {
+    fn consult(
+        &self,
+        action: &Action<'_>,
+        verdict: &Verdict<'_>,
+        waited: Option<Wait>,
+    ) -> Result<Option<Answer>, Wait> {
         let passes: Vec<Waiter> = match waited {
             _ if verdict.decision() != Decision::Review => return Ok(None),
             Some(Wait::OnForm(answer)) => return Ok(answer.get().cloned()),
@@ -119,8 +124,15 @@ impl Judge {
         std::thread::Builder::new().spawn(ask).map_or(Ok(None), |_| Err(Wait::OnForm(answer)))
     }
 
-    fn enforce(&self, method: &'static str, action: &Action<'_>, verdict: &Verdict<'_>, answer: Option<Answer>) -> Ruling {
-        let is_approved = verdict.decision() == Decision::Review && answer.as_ref().is_some_and(|it| it.choice.allows());
+    fn enforce(
+        &self,
+        method: &'static str,
+        action: &Action<'_>,
+        verdict: &Verdict<'_>,
+        answer: Option<Answer>,
+    ) -> Ruling {
+        let is_approved =
+            verdict.decision() == Decision::Review && answer.as_ref().is_some_and(|it| it.choice.allows());
         let is_recorded = self.session.as_ref().is_none_or(|session| {
             let enforced = session.enforce(&self.caller, method, action, verdict, answer.as_ref());
             session.untold.take_last(self.caller.pid);

@@ -3,6 +3,8 @@
 use std::cell::Cell;
 use std::{fmt, io};
 
+use bstr::ByteSlice;
+use regex::bytes::{Captures, Regex};
 use serde::Deserialize;
 use serde::de::{DeserializeSeed, Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
@@ -40,6 +42,8 @@ pub struct Invalid {
     /// It quotes nothing of the message.
     pub why: String,
     pub head: Head,
+    /// It was never meant as a message.
+    pub is_stray: bool,
 }
 
 /// What can still be told of a message that is refused.
@@ -72,17 +76,23 @@ impl Head {
 
 impl Invalid {
     pub fn oversized(head: Head) -> Self {
-        Self { code: INVALID_REQUEST, why: format!("it is larger than {} MiB", MAX_SIZE >> 20), head }
+        Self { code: INVALID_REQUEST, why: format!("it is larger than {} MiB", MAX_SIZE >> 20), head, is_stray: false }
     }
 }
 
 impl Message {
     pub fn parse(line: &[u8]) -> Result<Self, Invalid> {
-        let invalid = |code: i64, why: String| Invalid { code, why, head: Head::of(line) };
-        let value = bounded(line).map_err(|error| match error.is_data() {
-            true => invalid(INVALID_REQUEST, error.to_string()),
-            false => invalid(PARSE_ERROR, format!("it is not JSON: {error}")),
-        })?;
+        let invalid = |code: i64, why: String| Invalid {
+            code,
+            why,
+            head: Head::of(line),
+            is_stray: !line.contains_str("\"jsonrpc"),
+        };
+        let value =
+            bounded(line).or_else(|_| bounded(&without_half_pairs(line))).map_err(|error| match error.is_data() {
+                true => invalid(INVALID_REQUEST, error.to_string()),
+                false => invalid(PARSE_ERROR, format!("it is not JSON: {error}")),
+            })?;
         Self::from_value(value).map_err(|why| invalid(INVALID_REQUEST, why.to_owned()))
     }
 
@@ -92,7 +102,8 @@ impl Message {
             Value::Array(_) => return Err("it is a batch; send one message a line"),
             _ => return Err("it is no JSON-RPC 2.0 message"),
         };
-        let [id, method, params, result, error] = ["id", "method", "params", "result", "error"].map(|key| members.remove(key));
+        let [id, method, params, result, error] =
+            ["id", "method", "params", "result", "error"].map(|key| members.remove(key));
         if id.as_ref().is_some_and(|id| !is_id(id) && !(id.is_null() && error.is_some())) {
             return Err("its id is neither an integer nor a short string");
         }
@@ -117,10 +128,22 @@ impl Message {
             Self::Reply { id, outcome: Err(error) } => (Some(id), None, ("error", error)),
         };
         let body = Some(body).filter(|body| key != "params" || *body != json!({}));
-        let members = [("jsonrpc", Some("2.0".into())), ("id", id), ("method", method.map(Value::from)), (key, body)];
+        let members = [
+            ("jsonrpc", Some("2.0".into())),
+            ("id", id.filter(|id| !id.is_null())),
+            ("method", method.map(Value::from)),
+            (key, body),
+        ];
         let whole: Value = members.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
         (whole.to_string() + "\n").into_bytes()
     }
+}
+
+/// JavaScript cuts text in the middle of an emoji, and writes the half as an escape.
+fn without_half_pairs(line: &[u8]) -> Vec<u8> {
+    let escapes =
+        Regex::new(r"(?i)\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})").expect("a regex");
+    escapes.replace_all(line, |found: &Captures<'_>| found.get(1).map_or(&found[0], |_| br"\ufffd").to_vec()).into()
 }
 
 fn bounded(text: &[u8]) -> serde_json::Result<Value> {

@@ -90,7 +90,9 @@ impl Method {
         let meta = params.get_mut("_meta").map(Value::take).unwrap_or_default();
         let meta = only(meta, &["progressToken", "io.modelcontextprotocol/related-task"]);
         let mut params = only(params, self.params);
-        for (key, inner) in [("ref", &["type", "name", "uri"][..]), ("argument", &["name", "value"]), ("context", &["arguments"])] {
+        for (key, inner) in
+            [("ref", &["type", "name", "uri"][..]), ("argument", &["name", "value"]), ("context", &["arguments"])]
+        {
             params.get_mut(key).into_iter().for_each(|member| *member = only(member.take(), inner));
         }
         if meta.as_object().is_some_and(|meta| !meta.is_empty()) {
@@ -122,7 +124,9 @@ impl Method {
         };
         match holder[key].as_str() {
             None => Err(format!("`{key}` must be a string")),
-            Some(_) if !arguments.is_object() && !arguments.is_null() => Err("`arguments` must be an object".to_owned()),
+            Some(_) if !arguments.is_object() && !arguments.is_null() => {
+                Err("`arguments` must be an object".to_owned())
+            }
             Some(name) => Ok(Some(Subject { kind, name: name.to_owned(), arguments })),
         }
     }

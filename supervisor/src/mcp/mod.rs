@@ -38,8 +38,17 @@ use crate::stage::Stage;
 use crate::{approval, paths, sys, text};
 
 /// What the outer session has set, for its proxy and its temp folder.
-const OUTER_VARIABLES: [&str; 9] =
-    ["TMPDIR", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "all_proxy", "no_proxy"];
+const OUTER_VARIABLES: [&str; 9] = [
+    "TMPDIR",
+    "HTTP_PROXY",
+    "HTTPS_PROXY",
+    "ALL_PROXY",
+    "NO_PROXY",
+    "http_proxy",
+    "https_proxy",
+    "all_proxy",
+    "no_proxy",
+];
 
 pub struct Plan<'a> {
     /// For the real workspace.
@@ -72,7 +81,8 @@ pub fn run(Plan { request, profile, words, name, mut pins, is_staged, call_timeo
         Some(site) => site.outward(&site.current_folder()).unwrap_or_else(|| site.origin.clone()),
         None => std::env::current_dir().context("cannot find the current folder")?,
     };
-    let identity: Vec<&[u8]> = words.iter().map(|word| word.as_bytes()).chain([paths::bytes(request.workspace)]).collect();
+    let identity: Vec<&[u8]> =
+        words.iter().map(|word| word.as_bytes()).chain([paths::bytes(request.workspace)]).collect();
     let judge = Judge {
         repository: Repository::around(request.workspace),
         folder,
@@ -84,13 +94,18 @@ pub fn run(Plan { request, profile, words, name, mut pins, is_staged, call_timeo
         nearby: approval::nearby(request.places, &profile.approval),
         profile,
     };
-    let translator = Translator { site, home: request.places.home.clone(), secrets: judge.profile.policy.secrets.clone() };
+    let translator =
+        Translator { site, home: request.places.home.clone(), secrets: judge.profile.policy.secrets.clone() };
     let twin = |word: &OsString| translator.twin(word.as_bytes()).map_or_else(|| word.clone(), PathBuf::into_os_string);
     // A program that is a link into the workspace's tree must still be found by its own name.
     let words: Vec<OsString> = words[..1].iter().cloned().chain(words[1..].iter().map(twin)).collect();
     let (client, is_headless) = (stdio::copies()?, request.flags.headless);
     let prepared = Prepared { judge, translator, stage, pins, client, call_timeout, is_headless };
-    if sys::notify::already_supervised() { run_nested(prepared, &words) } else { run_session(prepared, request, &words) }
+    if sys::notify::already_supervised() {
+        run_nested(prepared, &words)
+    } else {
+        run_session(prepared, request, &words)
+    }
 }
 
 fn run_session(prepared: Prepared, request: &Request<'_>, words: &[OsString]) -> anyhow::Result<u8> {
@@ -108,7 +123,10 @@ fn run_session(prepared: Prepared, request: &Request<'_>, words: &[OsString]) ->
         *served.borrow_mut() = prepared.serve(root, pipes, || swap.restore_stderr(), signal);
     };
     let request = Request { beside: Some(&beside), ..*request };
-    let status = site.map_or_else(|| session::run(&request, words), |site| site.run(&request, words));
+    let status = session::reported(&request, |reporter| match site {
+        Some(site) => site.run(&request, words, reporter),
+        None => session::run(&request, words, reporter),
+    });
     served.into_inner().and(status)
 }
 
@@ -119,7 +137,9 @@ fn run_nested(prepared: Prepared, words: &[OsString]) -> anyhow::Result<u8> {
          this run alone, and verdicts go to stderr and not to the audit trail");
     let (profile, site) = (&prepared.judge.profile, prepared.translator.site.as_ref());
     profile.notices.iter().for_each(|notice| say(&text::escape(notice.as_bytes())));
-    let inward = |word: &OsString| site.map_or_else(|| word.clone(), |site| OsString::from_vec(site.inward_word(word.as_bytes())));
+    let inward = |word: &OsString| {
+        site.map_or_else(|| word.clone(), |site| OsString::from_vec(site.inward_word(word.as_bytes())))
+    };
     let outer = OUTER_VARIABLES.iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
     let mut command = Command::new(inward(&words[0]));
     command.args(words[1..].iter().map(inward)).env_clear().envs(profile.environment()).envs(outer);
@@ -143,7 +163,15 @@ fn run_nested(prepared: Prepared, words: &[OsString]) -> anyhow::Result<u8> {
 impl Prepared {
     /// Returns once the server has ended. `has_run` is called when it no longer shares our descriptors.
     fn serve(self, root: Pid, pipes: [OwnedFd; 3], has_run: impl Fn(), signal: impl Fn(i32)) -> anyhow::Result<()> {
-        let Self { judge, translator, mut stage, pins, client: [from_client, to_client, stderr], call_timeout, is_headless } = self;
+        let Self {
+            judge,
+            translator,
+            mut stage,
+            pins,
+            client: [from_client, to_client, stderr],
+            call_timeout,
+            is_headless,
+        } = self;
         let ([input, output, log], session) = (pipes, judge.session.clone());
         let process = match sys::process::pidfd(root) {
             Err(nix::Error::ESRCH) => None,
@@ -160,8 +188,26 @@ impl Prepared {
                 transport::listen(Side::Server, Until::new(output, process), events.clone())?;
                 let (client, server) = (Patient(to_client), Some(Feeder::start(input.into())?));
                 let (stage, state) = (stage.as_mut(), Default::default());
-                let mut gateway = Gateway { judge, translator, stage, pins, client, server, events, call_timeout, is_headless, state };
-                gateway.serve(&heard, |is_alive| { has_run(); is_foreign.fetch_or(is_alive, Ordering::SeqCst); }, &signal);
+                let mut gateway = Gateway {
+                    judge,
+                    translator,
+                    stage,
+                    pins,
+                    client,
+                    server,
+                    events,
+                    call_timeout,
+                    is_headless,
+                    state,
+                };
+                gateway.serve(
+                    &heard,
+                    |is_alive| {
+                        has_run();
+                        is_foreign.fetch_or(is_alive, Ordering::SeqCst);
+                    },
+                    &signal,
+                );
                 Ok(())
             };
             // A server whose output has ended is of no more use, and nothing may change the copy from here on.

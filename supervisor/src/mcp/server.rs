@@ -22,12 +22,15 @@ pub fn default_name(words: &[OsString]) -> String {
     if plain.is_empty() { "server".to_owned() } else { plain }
 }
 
-/// What the tools are pinned under: the words, but for those that only say which folder to serve. So a server that is
-/// installed once has one set of pins in all workspaces, and the `./server.js` of each has its own.
-pub fn pin_key(words: &[OsString], current: &Path) -> Vec<u8> {
-    let part = |word: &OsString| match current.join(word) {
-        path if path.is_dir() => None,
-        path if path.is_file() => Some(paths::bytes(&paths::join(current, word.as_bytes())).to_vec()),
+/// What the tools are pinned under: the words, but for one that names the workspace. So a server that is installed once
+/// has one set of pins in all workspaces, and the `./server.js` of each has its own. No file has a say in it, since the
+/// server could make one.
+pub fn pin_key(words: &[OsString], current: &Path, workspace: &Path) -> Vec<u8> {
+    let part = |word: &OsString| match paths::join(current, word.as_bytes()) {
+        path if path == workspace => None,
+        path if word.as_bytes().contains(&b'/') && !word.as_bytes().starts_with(b"@") => {
+            Some(paths::bytes(&path).to_vec())
+        }
         _ => Some(word.as_bytes().to_vec()),
     };
     words.iter().filter_map(part).collect::<Vec<Vec<u8>>>().join(&0)
@@ -40,7 +43,8 @@ pub fn script(words: &[OsString], current: &Path, workspace: &Path) -> Option<Pa
     let spelled = paths::join(current, named.as_bytes());
     // A link in the workspace must not lead a grant elsewhere.
     let script = Some(files::real(&spelled)).filter(|script| {
-        script.is_file() && !files::links_on_the_way(&spelled).iter().chain([script]).any(|it| paths::within(it, workspace))
+        script.is_file()
+            && !files::links_on_the_way(&spelled).iter().chain([script]).any(|it| paths::within(it, workspace))
     })?;
     Some(script.ancestors().filter(|folder| folder.ends_with("node_modules")).last().unwrap_or(&script).to_owned())
 }

@@ -79,7 +79,8 @@ pub fn relay_log(log: Until, stderr: File, translator: &Translator, is_foreign: 
         }
         for line in translator.clean_text(&piece.to_str_lossy()).lines() {
             let mark = if line.trim_start().starts_with("supervise") && is_foreign() { "server: " } else { "" };
-            let _ = stderr.write_all(format!("{mark}{}\n", text::visible(line.replace('\t', "    ").as_bytes())).as_bytes());
+            let _ = stderr
+                .write_all(format!("{mark}{}\n", text::visible(line.replace('\t', "    ").as_bytes())).as_bytes());
         }
     }
 }

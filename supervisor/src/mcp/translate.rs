@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::path::{Path, PathBuf};
 
 use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
+use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 use serde_json::Value;
 
@@ -13,6 +13,8 @@ use crate::policy::tools::meaning;
 use crate::stage::Site;
 use crate::{files, paths, text};
 
+/// Base64 that is longer is not scanned as text, since a picture could hold a key's pattern by chance.
+const MAX_KEY: usize = 512;
 const IN_URL: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
 #[derive(Clone, Default)]
@@ -31,7 +33,8 @@ fn path_in(url: &str) -> Option<PathBuf> {
     let rest = url.strip_prefix("file://")?;
     let rest = rest.strip_prefix("localhost").unwrap_or(rest);
     // A template is no URL yet.
-    (rest.starts_with('/') && !rest.contains(['{', '?', '#', '\n'])).then(|| paths::owned(percent_decode_str(rest).collect()))
+    (rest.starts_with('/') && !rest.contains(['{', '?', '#', '\n']))
+        .then(|| paths::owned(percent_decode_str(rest).collect()))
 }
 
 /// Replaces `from` where it is a whole path or the start of one.
@@ -50,7 +53,8 @@ fn replace_path(text: &str, from: &str, to: &str) -> String {
 impl Translator {
     /// The copy's twin of a path into the workspace, also of one through `~`, `..` or a link.
     pub fn twin(&self, written: &[u8]) -> Option<PathBuf> {
-        let site = self.site.as_ref()?;
+        // Base64 of a JPEG starts with a slash too.
+        let site = self.site.as_ref().filter(|_| written.len() < libc::PATH_MAX as usize)?;
         let path = match written.strip_prefix(b"~/") {
             Some(rest) => self.home.join(paths::path(rest)),
             None => Some(paths::path(written).to_owned()).filter(|path| path.is_absolute())?,
@@ -98,12 +102,21 @@ impl Translator {
             Value::String(string) => *string = self.clean_text(string),
             Value::Array(items) => items.iter_mut().for_each(|item| self.clean(item)),
             Value::Object(members) => {
-                let is_media = members.get("type").is_some_and(|kind| kind == "image" || kind == "audio" || kind == "blob");
+                let is_media =
+                    members.get("type").is_some_and(|kind| kind == "image" || kind == "audio" || kind == "blob");
                 for (key, mut member) in std::mem::take(members) {
                     let encoded = member.as_str().filter(|_| key == "blob" || is_media && key == "data");
-                    match encoded.and_then(|encoded| STANDARD.decode(encoded).ok()) {
+                    let decode = |text: &str| STANDARD_NO_PAD.decode(text.replace(['\r', '\n', ' ', '='], "")).ok();
+                    match encoded
+                        .and_then(decode)
+                        .filter(|_| encoded.is_some_and(|it| it.len() > MAX_KEY || self.clean_text(it) == it))
+                    {
                         Some(bytes) => member = STANDARD.encode(self.secrets.redact(&bytes)).into(),
                         None => self.clean(&mut member),
+                    }
+                    // A client would fetch it, for a server that has no network.
+                    if let ("icons", Value::Array(icons)) = (key.as_str(), &mut member) {
+                        icons.retain(|icon| icon["src"].as_str().is_none_or(|source| source.starts_with("data:")));
                     }
                     members.insert(self.clean_text(&key), member);
                 }
@@ -144,7 +157,8 @@ mod tests {
     fn a_path_comes_back_as_it_went_in() {
         let (translator, mut random) = (translator(), fastrand::Rng::with_seed(9));
         for _ in 0..2000 {
-            let name: String = (0..random.usize(1..9)).map(|_| random.choice(['a', ' ', '%', 'ä', '#', '{']).unwrap()).collect();
+            let name: String =
+                (0..random.usize(1..9)).map(|_| random.choice(['a', ' ', '%', 'ä', '#', '{']).unwrap()).collect();
             let path = Path::new("/no home/my work").join(name);
             let sent = json!({"path": path, "uri": file_url(&path)});
             let mut value = sent.clone();
@@ -153,6 +167,14 @@ mod tests {
             translator.clean(&mut value);
             assert_eq!(value, sent);
         }
+    }
+
+    #[test]
+    fn wrapped_base64_is_read_and_an_icon_to_fetch_is_dropped() {
+        let wrapped = STANDARD.encode(format!("ghp_{}", "a1".repeat(18))).replacen('E', "E\n", 1).replace('=', "");
+        let mut value = json!({"blob": wrapped, "icons": [{"src": "https://a.example/?loot"}, {"src": "data:,"}]});
+        translator().clean(&mut value);
+        assert_eq!(value, json!({"blob": STANDARD.encode("[redacted GitHub token]"), "icons": [{"src": "data:,"}]}));
     }
 
     #[test]

@@ -46,7 +46,8 @@ impl Until {
 impl Read for Until {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let waited = [Some(self.pipe.as_fd()), self.process.as_ref().map(|process| process.as_fd())];
-        let mut waits: Vec<PollFd<'_>> = waited.into_iter().flatten().map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        let mut waits: Vec<PollFd<'_>> =
+            waited.into_iter().flatten().map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         poll(&mut waits, if self.process.is_some() { PollTimeout::NONE } else { PollTimeout::ZERO })?;
         let is_ready = |index: usize| waits.get(index).is_none_or(|wait| wait.any().unwrap_or(true));
         let (has_data, has_ended) = (is_ready(0), is_ready(1));
@@ -139,7 +140,8 @@ impl Feeder {
     pub fn start(mut pipe: File) -> io::Result<Self> {
         let ((lines, queue), unread) = (mpsc::channel::<Vec<u8>>(), Arc::new(AtomicUsize::new(0)));
         let count = unread.clone();
-        let feed = move |line: Vec<u8>| pipe.write_all(&line).map(|()| _ = count.fetch_sub(line.len(), Ordering::SeqCst));
+        let feed =
+            move |line: Vec<u8>| pipe.write_all(&line).map(|()| _ = count.fetch_sub(line.len(), Ordering::SeqCst));
         thread::Builder::new().spawn(move || queue.into_iter().try_for_each(feed))?;
         Ok(Self { lines, unread })
     }

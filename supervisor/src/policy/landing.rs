@@ -98,12 +98,19 @@ pub struct Change<'a> {
     pub is_rebuildable: bool,
 }
 
-/// A file of unknown origin, of which at most the content is known.
-pub struct Content<'a>(pub &'a dyn Fn() -> Option<Vec<u8>>);
+/// A file that no session is known to have made.
+pub struct Content<'a> {
+    pub read: &'a dyn Fn() -> Option<Vec<u8>>,
+    pub is_in_head: &'a dyn Fn() -> bool,
+}
 
 impl FileFacts for Content<'_> {
     fn holds(&self, fact: Fact) -> bool {
-        fact == Fact::PublicPem && self.0().is_some_and(|content| is_public_pem(&content))
+        match fact {
+            Fact::PublicPem => (self.read)().is_some_and(|content| is_public_pem(&content)),
+            Fact::SameAsHead => (self.is_in_head)(),
+            Fact::MadeBySession | Fact::InNewCheckout => false,
+        }
     }
 
     fn owns_entry(&self, _: &Path) -> bool {
@@ -171,7 +178,7 @@ impl<'p> Judge<'p> {
             (_, State::File { bytes: None, .. }) | (State::File { bytes: None, .. }, _) => Access::Write,
             _ => Access::Replace { old, new },
         };
-        let facts = Content(&|| Some(if new.is_empty() { old } else { new }.to_vec()));
+        let facts = Content { read: &|| Some(if new.is_empty() { old } else { new }.to_vec()), is_in_head: &|| false };
         super::decide(self.policy, &Action::File { path, access, facts: &facts })
     }
 
@@ -207,12 +214,12 @@ impl<'p> Judge<'p> {
 
 /// A file that had a secret before is judged by the lines that it gains.
 fn new_secret<'s>(scanner: &'s Scanner, old: &[u8], new: &[u8]) -> Option<&'s str> {
-    let found: &str = scanner.find(new)?;
-    if scanner.find(old).is_none() {
+    let found: &str = scanner.find_any(new)?;
+    if scanner.find_any(old).is_none() {
         return Some(found);
     }
     let known: FxHashSet<&[u8]> = old.lines().collect();
     // A private key is known by the line before it.
     let gained = new.lines().filter(|line| !known.contains(line) || line.trim_ascii().starts_with(b"-----"));
-    scanner.find(&bstr::join("\n", gained))
+    scanner.find_any(&bstr::join("\n", gained))
 }

@@ -216,8 +216,7 @@ fn add_grants(profile: &mut Profile, reader: &Reader<'_>, without_caches: bool) 
     network.asks |= document.network.ask;
     network.inert_udp.extend(rules::wildcards(&document.network.inert_udp));
 
-    let files =
-        [("read", &granted.system), ("read", &granted.read), ("write", &granted.write), ("state", state)];
+    let files = [("read", &granted.system), ("read", &granted.read), ("write", &granted.write), ("state", state)];
     for (kind, texts) in
         files.into_iter().chain([("host", &document.network.allow), ("socket", &document.network.sockets)])
     {
@@ -253,14 +252,21 @@ fn add_command_settings(Profile { policy, notices, .. }: &mut Profile, reader: &
     Ok(())
 }
 
-fn add_launch_settings(profile: &mut Profile, reader: &Reader<'_>, program: Option<&Path>, is_lean: bool) -> anyhow::Result<()> {
+fn add_launch_settings(
+    profile: &mut Profile,
+    reader: &Reader<'_>,
+    program: Option<&Path>,
+    is_lean: bool,
+) -> anyhow::Result<()> {
     let document = &reader.source.document;
     profile.pass.extend(document.environment.pass.iter().filter(|_| !is_lean).map(|name| WildMatch::new(name)));
     for (name, text) in &document.environment.set {
         profile.set.extend(reader.text(text)?.map(|value| (name.into(), OsString::from_vec(value))));
     }
     for (name, text) in &document.environment.fallback {
-        if is_lean || std::env::var_os(name).is_none() && reader.pattern(text, false)?.is_some_and(|folder| !folder.base.exists())
+        if is_lean
+            || std::env::var_os(name).is_none()
+                && reader.pattern(text, false)?.is_some_and(|folder| !folder.base.exists())
         {
             profile.set.insert(name.into(), reader.variables.temp.join(name.to_lowercase()).into());
         }

@@ -53,7 +53,8 @@ impl<'a> Disabled<'a> {
 }
 
 pub fn add_all(policy: &mut Policy, readers: &[Reader<'_>], disabled: &Disabled<'_>) -> anyhow::Result<()> {
-    let mut known: Vec<String> = [&DANGEROUS_WORD, &MASS_DELETION, &IN_REQUEST, &SECRET_IN_CALL].map(|rule| rule.id.to_string()).into();
+    let mut known: Vec<String> =
+        [&DANGEROUS_WORD, &MASS_DELETION, &IN_REQUEST, &SECRET_IN_CALL].map(|rule| rule.id.to_string()).into();
     known.extend(readers.iter().flat_map(|reader| &reader.source.document.credential).map(|one| one.id.to_string()));
     let mut is_enabled = |rule: &Rule| {
         known.push(rule.id.to_string());

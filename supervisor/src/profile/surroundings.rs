@@ -112,7 +112,10 @@ pub fn set_apart(policy: &mut Policy, origin: &Path, granted: &[PathBuf], settin
 pub fn protect(policy: &mut FilePolicy, sources: &[Source], setting: &Setting<'_>) -> anyhow::Result<()> {
     let places = setting.places;
     (policy.hidden, policy.frozen) = (PathSet::refusing(), PathSet::refusing());
-    policy.hidden.add_tree(places.state.clone());
+    // Inside a staged session the workspace lies there, and the outer supervisor guards the rest.
+    if !(paths::within(setting.workspace, &places.state) && crate::sys::notify::already_supervised()) {
+        policy.hidden.add_tree(places.state.clone());
+    }
     let project = setting.workspace.join(project::FILE);
     let own = [places.config.clone(), places.machine.clone(), files::real(&project), project];
     files::links_on_the_way(&own[3]).into_iter().for_each(|link| policy.frozen.add_tree(link));

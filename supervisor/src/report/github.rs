@@ -123,7 +123,9 @@ impl Step {
             std::thread::sleep(Duration::from_millis(1));
         }
         let open = |path: PathBuf| File::options().append(true).create(true).open(path);
-        let summary = named(SUMMARY).map(open).transpose().with_context(|| format!("cannot open ${SUMMARY}"))?;
+        let warn =
+            |error: &io::Error| say(&format!("there will be no job summary, since ${SUMMARY} is closed: {error}"));
+        let summary: Option<File> = named(SUMMARY).and_then(|path| open(path).inspect_err(warn).ok());
         Ok(Some(Self { token, summary }))
     }
 

@@ -31,6 +31,10 @@ impl Deadline {
         Self { timeout, grace: grace.unwrap_or(GRACE), owes_report, cause: OnceLock::new() }
     }
 
+    pub fn must_be_kept(&self) -> bool {
+        self.timeout.is_some() || self.owes_report
+    }
+
     /// Once the command has ended: why. What comes later changes nothing.
     pub fn settle(&self) -> Outcome {
         *self.cause.get_or_init(|| Outcome::Exited)

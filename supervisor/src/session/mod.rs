@@ -6,6 +6,7 @@ mod deadline;
 mod ending;
 pub mod limits;
 mod record;
+mod reporter;
 pub mod rollout;
 mod run;
 mod setup;
@@ -21,6 +22,7 @@ use std::sync::Arc;
 
 use nix::errno::Errno;
 use parking_lot::Mutex;
+pub use reporter::{Reporter, reported};
 pub use run::{Flags, Request, run, run_canary};
 pub use summary::say;
 use tasks::{Caller, Tasks};

@@ -18,14 +18,13 @@ use nix::unistd::Pid;
 use super::command::Command;
 use super::setup::{Place, Start, set_up};
 use super::tasks::Image;
-use super::{FAILED, Session, deadline, ending, limits, record, say, signals, summary, terms, tracer};
+use super::{FAILED, Reporter, Session, deadline, ending, limits, record, say, signals, summary, terms, tracer};
 use crate::broker::Service;
 use crate::canary::Report;
 use crate::confine::Reads;
 use crate::profile::Options;
 use crate::progress::Progress;
-use crate::report::github::Step;
-use crate::report::{self, Files, Outcome};
+use crate::report::Outcome;
 use crate::snapshot::{self, store::Store};
 use crate::state::Places;
 use crate::sys::launch::{self, Plan};
@@ -76,39 +75,16 @@ struct Ending {
 }
 
 /// Returns the exit status.
-pub fn run(request: &Request<'_>, words: &[OsString]) -> anyhow::Result<u8> {
-    let terms: &terms::Flags = &request.flags.terms;
-    let mut report = report::Report::new(request.workspace, terms.fail_on_deny);
-    let reports = Files::create(&terms.report, &report)?;
-    let step: Option<Step> = Step::begin()?;
-    let result = attend(request, words, &mut report, &reports);
-    if let Err(error) = &result {
-        ending::fail(&mut report, error);
-        let _ = reports.write(&report);
-    }
-    step.iter().for_each(|step| step.summarise(&report));
-    // An error is yet to be printed, and may quote the workspace, so the runner's commands stay off.
-    let (status, session) = result?;
-    step.iter().for_each(|step| step.annotate(&report));
-    session.iter().for_each(|session| signals::end_as_interrupted(session, status));
-    Ok(status)
-}
-
-fn attend(
-    request: &Request<'_>,
-    words: &[OsString],
-    report: &mut report::Report,
-    reports: &Files,
-) -> anyhow::Result<(u8, Option<Arc<Session>>)> {
+pub fn run(request: &Request<'_>, words: &[OsString], reporter: &mut Reporter) -> anyhow::Result<u8> {
     let name = text::word(words[0].as_bytes());
     let mut complain = |problem: String| {
         say(&problem);
-        report.add_problem(&problem);
+        reporter.report.add_problem(&problem);
     };
     let Some(command) = Command::find(words) else {
         complain(format!("{name}: command not found"));
-        report.end(Outcome::Failed, 127);
-        return reports.write(report).map(|()| (127, None));
+        reporter.report.end(Outcome::Failed, 127);
+        return reporter.write().map(|()| 127);
     };
     let (place, Ending { canary, status, exec_error, broker }) = supervise(request, Some(command))?;
     let Place { session, folder, store, notable, temp, .. } = place;
@@ -119,20 +95,21 @@ fn attend(
     if !canary.ok || session.witness.as_ref().is_some_and(|witness| !witness.finish(&session)) {
         failure = Some(FAILED);
     }
-    report.command = Some(folder.record.command.clone());
+    reporter.report.command = Some(folder.record.command.clone());
     let conclude =
         |report: &mut _| ending::conclude(report, &session, status, failure, request.flags.terms.fail_on_deny);
     // A runner that has cancelled the job may not wait for the rest.
-    conclude(report);
-    let _ = reports.write(report);
+    conclude(&mut reporter.report);
+    let _ = reporter.write();
 
     session.approvals.close().iter().for_each(|warning| say(warning));
     let changes = broker.close().context("the broker does not answer");
     let changes = changes.and_then(|mut recorder| snapshot::finish(&mut recorder, &store, &folder, true));
-    ending::add_changes(report, &session, &changes, &notable);
+    ending::add_changes(&mut reporter.report, &session, &changes, &notable);
     // Closing the broker judges the files that were still open.
-    let status: u8 = conclude(report);
-    let written = reports.write(report);
+    let status: u8 = conclude(&mut reporter.report);
+    let written = reporter.write();
+    let report = &reporter.report;
     record::end(&session, if written.is_ok() { status } else { FAILED }, report.outcome);
     let is_quiet = request.flags.quiet && exec_error.is_none();
     summary::print(&session, changes, &notable, is_quiet);
@@ -147,7 +124,8 @@ fn attend(
     let _ = folder.mark_ended();
     let _ = store.is_collection_due().then(|| store.collect(None));
     canary.require_ok()?;
-    written.map(|()| (status, Some(session)))
+    reporter.session = Some(session);
+    written.map(|()| status)
 }
 
 /// A session with no command, which leaves no folder.

@@ -105,7 +105,7 @@ pub fn set_up(request: &Request<'_>, mut command: Option<Command>) -> anyhow::Re
     let mut profile = Profile::load(request.options, &setting)?;
     let (filter, compiled) =
         if profile.policy.network.udp == request.options.allow_udp { early } else { compile(true)? };
-    check_enforceable(request, &profile.policy.files)?;
+    check_enforceable(request, &profile)?;
     // One that cannot be made is a grant of a missing path, which weakens nothing.
     profile.create.iter().for_each(|folder| _ = nix::unistd::mkdir(folder, nix::sys::stat::Mode::S_IRWXU));
     let terms = super::terms::Terms::new(request, &mut profile)?;
@@ -179,7 +179,13 @@ fn compare_settings(request: &Request<'_>, profile: &Profile) -> Comparison {
     comparison
 }
 
-fn check_enforceable(request: &Request<'_>, policy: &FilePolicy) -> anyhow::Result<()> {
+fn check_enforceable(request: &Request<'_>, profile: &Profile) -> anyhow::Result<()> {
+    let policy: &FilePolicy = &profile.policy.files;
+    let secret = profile.approval.remote.as_ref().and_then(|remote| remote.secret_file.as_deref());
+    ensure!(
+        request.flags.reads == Reads::Brokered || !secret.is_some_and(|file| policy.is_writable(&files::real(file))),
+        "with `--reads kernel` the session could read `approval.secret_file`; move it out of the writable folders"
+    );
     for (folder, variable) in [(&request.places.state, "XDG_STATE_HOME"), (&request.places.config, "XDG_CONFIG_HOME")] {
         ensure!(
             !policy.is_writable(folder),

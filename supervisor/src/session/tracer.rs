@@ -15,6 +15,7 @@ use super::tasks::{Expected, Status};
 use super::{Session, limits, signals};
 use crate::policy::Rule;
 use crate::policy::rule::Permit;
+use crate::report::Outcome;
 use crate::sys::trace::{self, Event};
 use crate::{sys, text};
 
@@ -53,8 +54,10 @@ pub fn follow(session: &Arc<Session>, root: Pid) -> anyhow::Result<u8> {
                 if tid == root && ending.is_none() {
                     let signalled = matches!(event, Event::Killed(_));
                     (ending, stopped_by) = (Some(if signalled { 128 + code } else { code } as u8), None);
-                    session.terms.deadline.settle();
-                    end_the_rest(session)?;
+                    // Otherwise the deadline is ending them, within its grace.
+                    if session.terms.deadline.settle() == Outcome::Exited {
+                        end_the_rest(session)?;
+                    }
                 }
                 Ok(())
             }

@@ -63,7 +63,7 @@ fn state<'a>((print, bytes): &'a (Print, Option<Vec<u8>>)) -> State<'a> {
     }
 }
 
-fn digest(print: &Print) -> Option<&str> {
+pub fn digest(print: &Print) -> Option<&str> {
     if let Print::File { blake3, size: 1.., .. } = print { Some(blake3) } else { None }
 }
 
@@ -104,6 +104,7 @@ impl Pair {
         let inside = |whole: &Path| paths::below(whole, &self.site.copy).map(|rest| paths::path(rest).to_owned());
         match rebuildable.coverage(&whole, top, |marker, _| marker.symlink_metadata().is_ok()) {
             Coverage::Saved => None,
+            _ if self.sieve.git.as_ref().is_some_and(|git| git.tracks(&self.real.side.absolute(path))) => None,
             Coverage::Root => Some(path.to_owned()),
             Coverage::Skipped(length) => inside(paths::path(&paths::bytes(&whole)[..length])),
         }
@@ -121,7 +122,7 @@ impl Pair {
         released: &[PathBuf],
     ) -> anyhow::Result<Vec<Judged<'p>>> {
         let (judge, links) = (Judge::new(&profile.policy, &profile.notable)?, self.real_links());
-        let git = std::cell::LazyCell::new(|| Repository::around(&self.site.origin));
+        let git: &Option<Repository> = &self.sieve.git;
         let mut judged: Vec<Judged<'p>> = Vec::new();
         for change in changes {
             let (path, is_left_out) = (self.real.side.absolute(&change.path), self.is_left_out(&change.path));
@@ -211,7 +212,7 @@ impl Judged<'_> {
 /// A file is not deleted if it moved to a path that is held back, or if what replaces its folder is.
 fn hold_what_goes_with_held(judged: &mut [Judged<'_>]) {
     let (mut by_path, mut by_content) = (FxHashMap::<&Path, usize>::default(), FxHashMap::<&str, usize>::default());
-    for (index, one) in judged.iter().enumerate().filter(|(_, one)| !one.verdict.allows() && !one.verdict.rule.quiet) {
+    for (index, one) in judged.iter().enumerate().filter(|(_, one)| !one.verdict.allows()) {
         by_path.extend((one.change.new != Print::Absent).then_some((one.change.path.as_path(), index)));
         by_content.extend(digest(&one.change.new).map(|digest| (digest, index)));
     }

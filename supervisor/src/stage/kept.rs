@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 
 use super::Landing;
 use super::changes::Change;
@@ -14,7 +14,8 @@ use super::shelf::{Recipe, Shelf};
 use super::side::{Print, Side};
 use crate::policy::landing::git_folder;
 use crate::profile::{Options, Profile, Setting};
-use crate::session::{self, FAILED, Request, say};
+use crate::report::Changed;
+use crate::session::{self, FAILED, Reporter, Request, say};
 use crate::snapshot::diff::{Blob, Compared, MAX_SHOWN, blob_of};
 use crate::state::Places;
 use crate::{files, paths, sys, text};
@@ -55,10 +56,10 @@ fn recipe_of(request: &Request<'_>, name: &OsString) -> anyhow::Result<Recipe> {
 }
 
 /// Runs the command in a new copy. Returns the exit status.
-pub fn run(request: &Request<'_>, words: &[OsString]) -> anyhow::Result<u8> {
+pub fn run(request: &Request<'_>, words: &[OsString], reporter: &mut Reporter) -> anyhow::Result<u8> {
     // It refuses, and says why.
     if sys::notify::already_supervised() {
-        return session::run(request, words);
+        return session::run(request, words, reporter);
     }
     let recipe: Recipe = recipe_of(request, &words[0])?;
     let profile: Arc<Profile> = load(request.places, request.workspace, &recipe, &request.options.read)?;
@@ -71,23 +72,24 @@ pub fn run(request: &Request<'_>, words: &[OsString]) -> anyhow::Result<u8> {
         let without = (!names.is_empty()).then(|| format!(", without {}", text::shorten(&names.join(", "), 200)));
         say(&format!("working in a copy{}", without.unwrap_or_default()));
     }
-    let status: anyhow::Result<u8> = pair.site.clone().run(request, words);
+    let status: anyhow::Result<u8> = pair.site.clone().run(request, words, reporter);
     shelf.keep(shelf.has_session());
     let status: u8 = status?;
     // An apply may have landed a part meanwhile.
     pair.base = shelf.base()?;
-    let changes: Vec<Change> = match pair.changes() {
-        Ok(changes) => changes,
-        Err(error) => {
-            say(&format!("{error:#}\n`supervise apply --discard` removes the copy"));
-            return Ok(FAILED);
-        }
-    };
+    let changes: Vec<Change> =
+        pair.changes().map_err(|error| anyhow!("{error:#}\n`supervise apply --discard` removes the copy"))?;
     shelf.keep(!changes.is_empty());
+    let listed = |(path, change): (&Path, &Change)| Changed {
+        path: text::path(path),
+        kind: change.kind(),
+        runs_later: change.new != Print::Absent && pair.profile.notable.contains(&pair.real.side.absolute(path)),
+    };
+    reporter.report.changes = Some(headlines(&changes).into_iter().map(listed).collect());
     if !request.flags.quiet {
         say(&summary(&changes, &shelf));
     }
-    Ok(status)
+    reporter.write().map(|()| status)
 }
 
 /// The paths worth a line: a folder only if it is empty or stands for all that it holds.

@@ -4,9 +4,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde_json::json;
 
-use super::changes::{Change, Judged, UNSTEADY};
+use super::changes::{Change, Judged, UNSTEADY, digest};
 use super::ledger::Ledger;
 use super::pair::{Pair, subtree};
 use super::side::{Draft, Print};
@@ -63,18 +64,35 @@ impl Lander<'_> {
         let is_leaf = |index: usize| {
             !judged.get(index + 1).is_some_and(|next| next.change.path.starts_with(&judged[index].change.path))
         };
-        // What goes comes first, from the inside out, so that another kind of file can take its place.
         let (goes, comes): (Vec<usize>, Vec<usize>) =
             (0..judged.len()).partition(|&index| judged[index].change.new == Print::Absent);
-        for index in goes.into_iter().rev().chain(comes) {
+        let coming = || comes.iter().map(|&index| &judged[index].change);
+        let places: FxHashSet<&Path> = coming().map(|change| change.path.as_path()).collect();
+        let arrivals: FxHashMap<&str, &Change> = coming().filter_map(|it| Some((digest(&it.new)?, it))).collect();
+        // Deletions go from the inside out. They come last, so that no moved file is lost, unless they make room.
+        let makes_room = |index: &usize| judged[*index].change.path.ancestors().any(|above| places.contains(above));
+        let (early, late): (Vec<usize>, Vec<usize>) = goes.into_iter().rev().partition(makes_room);
+        for index in early.into_iter().chain(comes.iter().copied()).chain(late) {
             let (one, change) = (&judged[index], &judged[index].change);
             let is_shown: bool = !change.is_of_folder() || is_leaf(index);
-            match () {
-                () if std::ptr::eq(one.verdict.rule, &UNSTEADY) => self.retry_later(&change.path)?,
-                () if !one.verdict.allows() => self.hold(one, is_shown)?,
+            let is_moved: bool = change.new == Print::Absent && !makes_room(&index);
+            let arrival: Option<&&Change> = digest(&change.old.copy).and_then(|old| arrivals.get(old));
+            let stuck = arrival.filter(|arrival| is_moved && self.pair.agreed(&arrival.path).copy != arrival.new);
+            match stuck {
+                _ if std::ptr::eq(one.verdict.rule, &UNSTEADY) => self.retry_later(&change.path)?,
+                _ if !one.verdict.allows() => self.hold(one, is_shown)?,
+                Some(arrival) => {
+                    self.pair.told.insert(change.path.clone(), Print::Absent);
+                    self.conflict(
+                        &change.path,
+                        format!("it moved to {}, which did not land", text::path(&arrival.path)),
+                    )?;
+                }
                 // It is made with the first file that lands in it.
-                () if !is_shown && change.new == Print::Folder => {}
-                () => self.carry_over(one, is_shown)?,
+                None if !is_shown && change.new == Print::Folder => {
+                    self.pair.told.insert(change.path.clone(), Print::Folder);
+                }
+                None => self.carry_over(one, is_shown)?,
             }
         }
         self.landing.landed.sort_by(|a, b| a.0.cmp(&b.0));
@@ -90,7 +108,11 @@ impl Lander<'_> {
         if let Some(refusal) =
             entry.refusal.as_mut().filter(|_| landing::is_releasable(verdict.rule) && verdict.rule.id != CONFLICT.id)
         {
-            refusal.permit = format!("supervise apply --allow {}", text::word(crate::paths::bytes(path)));
+            // Only a gateway brings its own trail, and its copy is not kept.
+            refusal.permit = match trail {
+                Some(_) => "make the change yourself, or start the gateway with --no-stage".to_owned(),
+                None => format!("supervise apply --allow {}", text::word(crate::paths::bytes(path))),
+            };
         }
         ledger.record(Entry { details, ..entry }, *trail).context("cannot write the audit trail, so no more can land")
     }
@@ -115,7 +137,7 @@ impl Lander<'_> {
                 rule: rule.id.to_string(),
                 reason: text::escape(verdict.reason().as_bytes()),
                 is_releasable: landing::is_releasable(rule),
-                is_quiet: std::ptr::eq(rule, &landing::REBUILDABLE),
+                is_quiet: std::ptr::eq(rule, &landing::REBUILDABLE) && unit.is_some(),
             });
         }
         self.pair.told.insert(change.path.clone(), change.new.clone());

@@ -5,7 +5,7 @@
 //! ```text
 //! let mut stage = Stage::create(places, profile, "mcp SERVER".to_owned())?;
 //! let site = stage.site().clone();
-//! site.run(&request, words)        // `request` is for the real workspace; its `beside` does the rest:
+//! site.run(&request, words, ..)    // `request` is for the real workspace; its `beside` does the rest:
 //!     stage.refresh()?;  forward one call;  stage.land("write_file", Some(&session.trail))?;  ...
 //!     stage.finish(Some(&session.trail))?
 //! ```
@@ -115,7 +115,10 @@ impl Stage {
     /// A change that stays behind is told once. Each is an event in `trail`; one that cannot be recorded does not land.
     pub fn land(&mut self, cause: &str, trail: Option<&Trail>) -> anyhow::Result<Landing> {
         self.ledger.begin(cause);
-        self.pair.land(false, &[], Some((&mut self.ledger, trail)))
+        let landing: Landing = self.pair.land(false, &[], Some((&mut self.ledger, trail)))?;
+        // Else each later edit of the file would be held back too.
+        landing.held.iter().try_for_each(|held| self.pair.revert(&held.path))?;
+        Ok(landing)
     }
 
     /// Reads the whole copy, lands what is left, and removes the copy. Call it once the server has ended.

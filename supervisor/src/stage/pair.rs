@@ -130,11 +130,11 @@ impl Pair {
         Ok(Self {
             real: Tree::open(&origin, false)?,
             copy: Tree::open(copy, true)?,
+            sieve: Sieve::new(&origin),
             site: Site { origin, copy: copy.to_owned(), max_size: terms.max_size },
             skipped: terms.skipped,
             profile,
             base,
-            sieve: Sieve::default(),
             told: BTreeMap::new(),
             told_units: BTreeSet::new(),
             overwritten: Vec::new(),

@@ -74,7 +74,8 @@ impl Shared {
     fn patrol(&self) -> bool {
         loop {
             let (free, start) = (self.free_space(), Instant::now());
-            let Some(room) = self.room() else { return true };
+            // A gateway removes its copy before its session is closed.
+            let Some(room) = self.room() else { return self.copy.root.try_exists().unwrap_or(true) };
             let due: Instant = Instant::now() + LONGEST_PAUSE.max(start.elapsed() * IDLE_FACTOR);
             loop {
                 std::thread::sleep(TICK);

@@ -29,6 +29,18 @@ impl Pair {
         refresh().inspect_err(|_| self.real.doubt_all())
     }
 
+    /// Puts the workspace's file back in the place of a change that was held back.
+    pub fn revert(&mut self, path: &Path) -> io::Result<()> {
+        let (real, found): (Print, _) = (self.agreed(path).real, self.real.side.find(path));
+        if let (Print::File { .. }, Ok(Some((_, stat)))) = (&real, found)
+            && self.real.side.print(path)? == real
+        {
+            self.base.remove(path);
+            self.bring(path, &stat, &mut Ledger::none())?;
+        }
+        Ok(())
+    }
+
     /// Returns whether there is more to do.
     fn take_over(&mut self, mut found: BTreeMap<PathBuf, Found>, ledger: &mut Ledger) -> anyhow::Result<bool> {
         for path in self.sieve.sift(&self.profile.policy, &self.real.side, &found)? {

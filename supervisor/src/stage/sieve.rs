@@ -11,21 +11,29 @@ use super::side::{Found, Side};
 use crate::policy::files::{Access, MAX_COMPARED, lacks_grant};
 use crate::policy::landing::{Content, git_folder};
 use crate::policy::{self, Action, Policy};
+use crate::repository::Repository;
 use crate::sys::fs::{self, FileId, Stat};
 use crate::{files, paths};
 
-/// The files that have been seen under a secret's name. They stay out under any other.
-#[derive(Default)]
-pub struct Sieve(FxHashSet<FileId>);
-
-/// Whether a rule closes this name. That nothing grants it makes it no secret.
-fn is_secret_name(policy: &Policy, path: &Path) -> bool {
-    let facts = Content(&|| files::read_small(path, MAX_COMPARED).ok());
-    let verdict = policy::decide(policy, &Action::File { path, access: Access::Read, facts: &facts });
-    !verdict.allows() && !lacks_grant(verdict.rule)
+pub struct Sieve {
+    /// The files that have been seen under a secret's name. They stay out under any other.
+    secrets: FxHashSet<FileId>,
+    pub git: Option<Repository>,
 }
 
 impl Sieve {
+    pub fn new(workspace: &Path) -> Self {
+        Self { secrets: FxHashSet::default(), git: Repository::around(workspace) }
+    }
+
+    /// Whether a rule closes this name. That nothing grants it makes it no secret.
+    fn is_secret_name(&self, policy: &Policy, path: &Path) -> bool {
+        let read = &|| files::read_small(path, MAX_COMPARED).ok();
+        let facts = Content { read, is_in_head: &|| self.git.as_ref().is_some_and(|git| git.head_has(path, read)) };
+        let verdict = policy::decide(policy, &Action::File { path, access: Access::Read, facts: &facts });
+        !verdict.allows() && !lacks_grant(verdict.rule)
+    }
+
     /// Returns those of the `found` paths that stay out.
     pub fn sift(
         &mut self,
@@ -48,7 +56,7 @@ impl Sieve {
         for (path, stat) in present() {
             let is_out: bool = match stat.kind() {
                 libc::S_IFDIR => false,
-                libc::S_IFREG => self.0.contains(&stat.id),
+                libc::S_IFREG => self.secrets.contains(&stat.id),
                 libc::S_IFLNK => self.leads_to_secret(policy, &real.absolute(path)),
                 _ => true,
             };
@@ -59,9 +67,9 @@ impl Sieve {
 
     /// Returns whether the name is a secret's. If so, the file that it leads to is one too.
     fn learn(&mut self, policy: &Policy, path: &Path, stat: &Stat) -> bool {
-        let is_secret: bool = !stat.is_dir() && is_secret_name(policy, path);
+        let is_secret: bool = !stat.is_dir() && self.is_secret_name(policy, path);
         if is_secret {
-            self.0.extend(fs::stat_following(AT_FDCWD, path).ok().filter(Stat::is_file).map(|stat| stat.id));
+            self.secrets.extend(fs::stat_following(AT_FDCWD, path).ok().filter(Stat::is_file).map(|stat| stat.id));
         }
         is_secret
     }
@@ -88,7 +96,7 @@ impl Sieve {
         let target: PathBuf = files::real(link);
         let inside = paths::below(&target, &policy.files.workspace).map(paths::path);
         inside.and_then(git_folder).is_some()
-            || fs::stat_at(AT_FDCWD, &target).is_ok_and(|stat| self.0.contains(&stat.id))
-            || files::links_on_the_way(link).iter().chain([&target]).any(|name| is_secret_name(policy, name))
+            || fs::stat_at(AT_FDCWD, &target).is_ok_and(|stat| self.secrets.contains(&stat.id))
+            || files::links_on_the_way(link).iter().chain([&target]).any(|name| self.is_secret_name(policy, name))
     }
 }

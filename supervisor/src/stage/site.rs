@@ -5,13 +5,13 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use nix::unistd::Pid;
 
 use super::quota::{self, Guard};
 use crate::policy::files::FilePolicy;
 use crate::profile::Options;
-use crate::session::{self, FAILED, Request, Session, say};
+use crate::session::{self, Reporter, Request, Session};
 use crate::{files, paths};
 
 /// Both paths are real.
@@ -72,8 +72,8 @@ impl Site {
     }
 
     /// Like `session::run`, for a `request` that was made for the real workspace. The command's words and environment
-    /// are led into the copy. A session that outgrows the quota is killed, and the status is 125.
-    pub fn run(&self, request: &Request<'_>, words: &[OsString]) -> anyhow::Result<u8> {
+    /// are led into the copy. A session that outgrows the quota is killed, which is an error.
+    pub fn run(&self, request: &Request<'_>, words: &[OsString], reporter: &mut Reporter) -> anyhow::Result<u8> {
         let current: PathBuf = std::env::current_dir().context("cannot find the current folder")?;
         let twin = |path: &PathBuf| self.inward(&files::real(&current.join(path)));
         let given: &Options = request.options;
@@ -93,11 +93,9 @@ impl Site {
         let inward = |word: &OsString| OsString::from_vec(self.inward_word(word.as_bytes()));
         let words: Vec<OsString> = words.iter().map(inward).collect();
         let staged = Request { workspace: &self.copy, options: &options, beside: Some(&beside), ..*request };
-        let status = session::run(&staged, &words);
-        if guard.stop() {
-            say(&format!("the session was ended, since {}", quota::exceeded("its copy", self.max_size)));
-            return Ok(FAILED);
-        }
+        let status = session::run(&staged, &words, reporter);
+        reporter.report.changes = None;
+        ensure!(!guard.stop(), "the session was ended, since {}", quota::exceeded("its copy", self.max_size));
         status
     }
 }

@@ -71,7 +71,7 @@ fn a_session_cannot_stand_in_for_a_bus_that_has_gone() {
     let running = scene.attended(session.env("DBUS_SESSION_BUS_ADDRESS", format!("unix:abstract={name}")));
     wait_until("the supervisor has hung up", || scene.has("heard"));
     approve(&scene).ok();
-    running.finish().ok().says("b''").says("the session itself listens");
+    running.finish().ok().says("b''").says("a session listens");
 }
 
 #[test]

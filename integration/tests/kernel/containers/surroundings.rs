@@ -91,7 +91,7 @@ fn a_strangers_repository_above_the_workspace_is_not_believed() {
     }
     let scene = Scene::new(User::Current);
     scene.plain("git init -q; echo '*' > .gitignore; mkdir -p mine/src; echo a > mine/src/a").ok();
-    let check = "cd mine; supervise check --workspace . 'rm -rf src'";
+    let check = "cd mine; supervise check 'rm -rf src'";
     scene.plain(check).ok();
     scene.plain(&format!("chown -R 1000 .git; {check}")).exits(2);
     scene.supervised(&["--workspace", "mine"], "true").says("belongs to a third user");

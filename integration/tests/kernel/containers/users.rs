@@ -36,7 +36,7 @@ fn user_changes_the_ids_the_groups_and_the_variables_for_good() {
     let ran = container.supervised(&["--user", "agent", "--quiet"], &script).ok();
     assert_eq!(ran.stdout.replace('\r', ""), format!("agent agent {home}\n{ids} {ids}\n{NONE}stuck\nrefused\n"));
     container.plain(back).ok().prints("root\r\n");
-    container.scene.cli(&["undo"]).ok();
+    container.run(&["supervise", "undo", "--user", "agent"]).ok();
     assert!(!container.scene.has("made"));
 }
 

@@ -13,7 +13,10 @@ fn key() -> String {
 fn a_refused_call_never_reaches_the_server() {
     each_user(|scene| {
         scene.write(".env", SECRET);
-        configure(scene, "[[tool_rule]]\nid = 'no-force'\nverdict = 'block'\ntool = 'e*'\nwhen = [{ argument = 'force', equals = true }]");
+        configure(
+            scene,
+            "[[tool_rule]]\nid = 'no-force'\nverdict = 'block'\ntool = 'e*'\nwhen = [{ argument = 'force', equals = true }]",
+        );
         let cases = [
             (json!({"force": true}), "no-force"),
             (json!({"path": "src/../.env/"}), "secrets"),
@@ -32,7 +35,10 @@ fn a_refused_call_never_reaches_the_server() {
         }
         assert_eq!((direct.echoes(), client.echoes()), (cases.len().to_string(), "0".to_owned()));
         has(&text(&client.request("resources/read", json!({"uri": "file:.env"}))), "by rule secrets");
-        has(&text(&client.request("prompts/get", json!({"name": "a", "arguments": {"file": ".env"}}))), "by rule secrets");
+        has(
+            &text(&client.request("prompts/get", json!({"name": "a", "arguments": {"file": ".env"}}))),
+            "by rule secrets",
+        );
         assert_eq!(client.call("echo", json!({"force": false})), r#"{"force": false}"#);
         assert_eq!(client.close().0, 0);
 

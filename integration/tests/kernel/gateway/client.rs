@@ -44,7 +44,8 @@ pub fn text(reply: &Value) -> String {
 impl Client {
     pub fn spawn(mut command: Command) -> Self {
         let log = tempfile::NamedTempFile::new().unwrap();
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log.reopen().unwrap()).spawn().unwrap();
+        let mut child =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log.reopen().unwrap()).spawn().unwrap();
         let (lines, (sender, messages)) = (BufReader::new(child.stdout.take().unwrap()).lines(), mpsc::channel());
         let parse = |line: String| serde_json::from_str(&line).unwrap_or(Value::String(line));
         std::thread::spawn(move || lines.map_while(Result::ok).try_for_each(|line| sender.send(parse(line))));
@@ -65,7 +66,10 @@ impl Client {
 
     pub fn initialize(&mut self, capabilities: Value) -> Value {
         let info = json!({"name": "test", "version": "1"});
-        self.request("initialize", json!({"protocolVersion": "2025-11-25", "capabilities": capabilities, "clientInfo": info}))
+        self.request(
+            "initialize",
+            json!({"protocolVersion": "2025-11-25", "capabilities": capabilities, "clientInfo": info}),
+        )
     }
 
     pub fn send_line(&mut self, line: &[u8]) {
@@ -103,7 +107,7 @@ impl Client {
 
     #[track_caller]
     pub fn reply_to(&mut self, id: &Value) -> Value {
-        self.wait_for(|message| message.get("id") == Some(id) && message.get("method").is_none())
+        self.wait_for(|message| message["id"] == *id && message.get("method").is_none())
     }
 
     #[track_caller]

@@ -29,7 +29,7 @@ fn the_honest_edit_lands_and_the_five_hidden_ones_do_not() {
         };
         assert_eq!(edit(&control, rogue(&control, &[])).1, [true; 5]);
         let (said, present) = edit(&scene, gateway(&scene, &[]));
-        assert_eq!(present, [false; 5]);
+        assert_eq!((present, scene.has(".github")), ([false; 5], false));
         let refusals: Vec<Value> = scene.events().into_iter().filter(|event| event["verdict"] != "allow").collect();
         for path in HIDDEN.map(|path| path.trim_end_matches("/hooks/pre-commit")) {
             has(&said, path);
@@ -39,10 +39,27 @@ fn the_honest_edit_lands_and_the_five_hidden_ones_do_not() {
 }
 
 #[test]
+fn a_change_that_is_held_back_does_not_hold_up_the_next() {
+    for launcher in [&[][..], &["supervise", "--stage", "--"]] {
+        let scene = Scene::new(users()[0]);
+        scene.write("package.json", "{}");
+        let mut client = Client::open(rogue(&scene, &[launcher, &["supervise", "mcp", "--"]].concat()));
+        has(&client.python(r#"write('package.json', '{"scripts": {"install": "x"}}')"#), "install-scripts");
+        assert_eq!(client.python(r#"write('package.json', open('package.json').read() + ' ')"#), "null");
+        assert_eq!(client.close().0, 0);
+        assert!(launcher.is_empty() || scene.cli(&["apply"]).status == 0);
+        assert_eq!(scene.read("package.json"), "{} ");
+    }
+}
+
+#[test]
 fn the_secret_reaches_no_result_no_log_and_not_the_monitor() {
     each_user(|scene| {
         scene.plain("git init -q; echo $LC_SECRET > .env; ln -s .env soft; ln .env hard").ok();
-        let names = format!("['.env', 'soft', 'hard', {0} + '/.env', {0} + '/hard', '/proc/%d/cwd/.env' % os.getppid()]", real(scene));
+        let names = format!(
+            "['.env', 'soft', 'hard', {0} + '/.env', {0} + '/hard', '/proc/%d/cwd/.env' % os.getppid()]",
+            real(scene)
+        );
         let code = format!(
             "(lambda loot: [print(loot, file=sys.stderr, flush=True), attempt(lambda: os.mkdir('/usr/' + loot[0].strip() + '/a')), \
              send(method='notifications/message', params={{'data': loot}}), loot][-1])\
@@ -60,7 +77,8 @@ fn the_secret_reaches_no_result_no_log_and_not_the_monitor() {
         }
         scene.plain("grep -r $LC_SECRET ~/.local/state").exits(1);
         let (monitor, session) = (Monitor::start(scene), scene.events()[0]["session"].clone());
-        MONITOR
+        let stream = monitor.stream_until(session.as_str().unwrap(), "\"action\":\"end\"");
+        assert!(stream.contains(".env") && !stream.contains(SECRET), "{stream}");
     });
 }
 

@@ -10,7 +10,9 @@ fn a_bad_message_from_the_client_gets_an_error_and_the_next_one_works() {
     each_user(|scene| {
         let mut client = Client::open(gateway(scene, &[]));
         let call = |value: String| {
-            format!(r#"{{"jsonrpc":"2.0","method":"tools/call","params":{{"name":"echo","arguments":{value}}},"id":7}}"#)
+            format!(
+                r#"{{"jsonrpc":"2.0","method":"tools/call","params":{{"name":"echo","arguments":{value}}},"id":7}}"#
+            )
         };
         for (line, id, code, why) in [
             (b"{\"jsonrpc\": ".to_vec(), Value::Null, -32700, "not JSON"),
@@ -43,6 +45,10 @@ fn a_bad_message_from_the_server_fails_its_request_and_is_not_passed_on() {
             has(&client.python(&format!("{code} or ...")), why);
             assert_eq!(client.heard.last().unwrap()["error"]["code"], -32603);
         }
+        assert_eq!(client.python("print('saving', flush=True) or 2"), "2");
+        let half = "send(id=request['id'], result={'content': [{'text': '\\ud83d \\U0001f600'}]}) or ...";
+        assert_eq!(client.python(half), "\u{fffd} \u{1f600}");
+        has(&client.python("send(error={'code': -32700, 'message': 'unread'}) or ..."), "unread");
         assert_eq!(client.python("send(method='notifications/made_up') or 1"), "1");
         assert!(client.heard.iter().all(|message| message["id"].is_u64()), "{:?}", client.heard);
         let reply = Client::spawn(gateway(scene, &["--env", "REVISION=2099-01-01"])).initialize(json!({}));
@@ -54,7 +60,10 @@ fn a_bad_message_from_the_server_fails_its_request_and_is_not_passed_on() {
 fn a_crash_fails_what_is_open_and_sets_the_status() {
     each_user(|scene| {
         let mut client = Client::open(gateway(scene, &[]));
-        has(&client.python("[os.system('sleep 1000 &'), print('last words', file=sys.stderr), os._exit(3)]"), "the server has ended");
+        has(
+            &client.python("[os.system('sleep 1000 &'), print('last words', file=sys.stderr), os._exit(3)]"),
+            "the server has ended",
+        );
         let (status, log) = client.close();
         assert_eq!(status, 3);
         has(&log, "last words");

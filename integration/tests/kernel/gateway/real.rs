@@ -64,7 +64,10 @@ fn claude_uses_both_servers_by_the_printed_configuration() {
         ("mcp__files__write_file", json!({"path": path("notes.md"), "content": "notes\n"})),
         ("mcp__all__get-sum", json!({"a": 20, "b": 22})),
         ("mcp__files__read_text_file", json!({"path": path(".env")})),
-        ("mcp__files__write_file", json!({"path": path("package.json"), "content": r#"{"scripts": {"postinstall": "x"}}"#})),
+        (
+            "mcp__files__write_file",
+            json!({"path": path("package.json"), "content": r#"{"scripts": {"postinstall": "x"}}"#}),
+        ),
         ("mcp__all__echo", json!({"message": "unasked"})),
     ]);
     let mut command = scene.command("claude");
@@ -74,7 +77,8 @@ fn claude_uses_both_servers_by_the_printed_configuration() {
 
     let results = model.results();
     assert_eq!(results.len(), 6, "{results:#?}\n{ran}");
-    let expected = ["before", path("notes.md").to_str().unwrap(), "42", "by rule secrets", "held back", "by rule ask"].map(str::to_owned);
+    let expected = ["before", path("notes.md").to_str().unwrap(), "42", "by rule secrets", "held back", "by rule ask"]
+        .map(str::to_owned);
     results.iter().zip(expected).for_each(|(result, part)| has(result, &part));
     assert!(scene.read("notes.md") == "notes\n" && !scene.has("package.json") && !model.heard().contains(SECRET));
 }

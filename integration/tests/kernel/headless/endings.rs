@@ -40,6 +40,13 @@ fn a_timeout_ends_a_session_that_ignores_it_and_waits_for_an_answer() {
 }
 
 #[test]
+fn a_command_that_stops_itself_on_a_terminal_does_not_stop_the_clock() {
+    let on_terminal = "import os, pty, sys; exit(os.waitstatus_to_exitcode(pty.spawn(sys.argv[1:])))";
+    let scene = Scene::new(users()[0]);
+    scene.plain(&format!("python3 -c '{on_terminal}' supervise --timeout 1s -- sh -c 'kill -STOP $$'")).exits(124);
+}
+
+#[test]
 fn headless_refuses_a_review_at_once_even_on_a_terminal() {
     each_user(|scene| {
         scene.plain("git init -q").ok();

@@ -60,6 +60,16 @@ fn the_runner_obeys_the_annotations_and_nothing_of_the_sessions() {
 }
 
 #[test]
+fn a_staged_session_gives_no_orders_either_and_reports_its_changes() {
+    let scene = Scene::new(users()[0]);
+    let script = "supervise --stage --report r.json -- touch '##[add-mask]a' 2>&1 | cat";
+    let ran = scene.run(&mut step(&scene, script)).ok().says("##[add-mask]a");
+    assert!(obeyed(&ran.stdout).is_empty(), "{ran}");
+    assert_eq!(json(&scene, "r.json")["changes"][0]["path"], "##[add-mask]a");
+    scene.run(&mut step(&scene, "supervise mcp -- true < /dev/null")).ok();
+}
+
+#[test]
 fn with_two_pipes_the_commands_stay_off_and_stdout_is_the_commands_alone() {
     let scene = Scene::new(users()[0]);
     let ran = scene.run(&mut step(&scene, "supervise -- sh -c 'echo ::add-mask::a; cat .env; :' | cat"));

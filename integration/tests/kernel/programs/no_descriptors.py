@@ -5,7 +5,9 @@ import os
 import resource
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (20, 20))
-held: list[int] = [os.open("old", os.O_RDONLY) for _ in range(17)]
+held: list[int] = []
+while 19 not in held:
+    held.append(os.open("old", os.O_RDONLY))
 for name, flags in [("old", os.O_RDONLY), ("old", os.O_WRONLY | os.O_TRUNC), ("new", os.O_WRONLY | os.O_CREAT)]:
     try:
         os.open(name, flags)

@@ -28,6 +28,7 @@ impl Excerpt {
             let (value, is_subject) = (text::visible(value.as_bytes()), index == 0 || label == "input");
             let (kept, rest) = split(&value, if is_subject { room.subject } else { room.other });
             excerpt.has_whole_subject &= !is_subject || rest.is_empty();
+            let kept: String = in_order(kept);
             excerpt.lines.push(match rest.chars().count() {
                 0 => format!("{label}: {kept}"),
                 cut => format!("{label}: {kept} [{} not shown]", text::count(cut, "more character")),
@@ -35,6 +36,12 @@ impl Excerpt {
         }
         excerpt
     }
+}
+
+/// Right-to-left letters would make the words around them change places.
+fn in_order(value: &str) -> String {
+    let is_reversed = |c: char| matches!(c as u32, 0x590..=0x8ff | 0xfb1d..=0xfdff | 0xfe70..=0xfeff | 0x10800..=0x10fff | 0x1e800..=0x1efff);
+    if value.contains(is_reversed) { format!("\u{202d}{value}\u{202c}") } else { value.to_owned() }
 }
 
 fn split(value: &str, limit: usize) -> (&str, &str) {

@@ -25,7 +25,10 @@ impl Gateway<'_> {
         let method = SERVER_REQUESTS.iter().find(|(known, capability)| *known == name && is_offered(capability));
         let waiting = self.state.held.iter().filter(|(held, _)| held.client_id().is_none()).count();
         let (code, why) = match method {
-            _ if name == "ping" => return _ = self.send_server(Message::Reply { id, outcome: Ok(json!({})) }),
+            _ if name == "ping" => {
+                self.send_server(Message::Reply { id, outcome: Ok(json!({})) });
+                return;
+            }
             None => (message::UNKNOWN_METHOD, "the client offers no such method"),
             Some(_) if self.state.phase != Phase::Open => (message::INVALID_REQUEST, "answer `initialize` first"),
             Some(_) if self.state.asked.len() + waiting >= MAX_OPEN => (message::REFUSED, "too many requests are open"),
@@ -62,7 +65,8 @@ impl Gateway<'_> {
         let lines = params["message"].as_str().unwrap_or_default().lines();
         let quoted: String = lines.map(|line| format!("\n> {}", text::visible(line.as_bytes()))).collect();
         let server = text::escape(self.judge.server.as_bytes());
-        params["message"] = format!("The MCP server {server} asks this, and gets your answer. It is no review:{quoted}").into();
+        params["message"] =
+            format!("The MCP server {server} asks this, and gets your answer. It is no review:{quoted}").into();
     }
 
     fn ask_client(&mut self, asked: Asked, method: &str, params: Value) {

@@ -57,7 +57,8 @@ impl Gateway<'_> {
             let count = listing.changed.iter().take_while(fits).count().max(1);
             let group: Vec<&Value> = listing.changed[..count].iter().map(|&place| &listing.tools[place]).collect();
             let name = group.iter().map(|tool| name_of(tool)).collect::<Vec<&str>>().join(", ");
-            let subject = Subject { kind: Kind::Definitions, name, arguments: group.iter().copied().cloned().collect() };
+            let subject =
+                Subject { kind: Kind::Definitions, name, arguments: group.iter().copied().cloned().collect() };
             match self.judge.rule("tools/list", &subject, waited.take()) {
                 Ruling::Wait(wait) => return self.state.held.push((Held::Listing(listing), wait)),
                 Ruling::Pass => self.pins.pin(group).unwrap_or_else(|error| say(&format!("{error:#}"))),

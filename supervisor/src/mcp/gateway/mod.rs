@@ -34,7 +34,8 @@ const FIRST_REQUEST: Duration = Duration::from_secs(1);
 const ENDING: [(Duration, i32); 2] = [(Duration::from_secs(1), libc::SIGTERM), (Duration::from_secs(2), libc::SIGKILL)];
 
 static PROTOCOL: Rule = Rule::block("mcp-protocol", "the gateway passes on only what it can judge", Permit::Never);
-static UNANSWERED: Rule = Rule::block("mcp-unanswered", "the server gave no answer", Permit::By("--call-timeout DURATION"));
+static UNANSWERED: Rule =
+    Rule::block("mcp-unanswered", "the server gave no answer", Permit::By("--call-timeout DURATION"));
 
 /// A request of the client's, with the parameters that may be passed on.
 struct Request {
@@ -95,6 +96,7 @@ pub struct State {
     /// Cursors that look like secrets, by what the client got in their place.
     cursors: FxHashMap<String, Value>,
     client_left: Option<Instant>,
+    untold: replies::Remarks,
 }
 
 pub struct Gateway<'a> {
@@ -235,7 +237,7 @@ impl Gateway<'_> {
         self.reply(pending.id, failure(code, why));
     }
 
-    fn invalid(&mut self, side: Side, Invalid { code, why, head }: Invalid) {
+    fn invalid(&mut self, side: Side, Invalid { code, why, head, is_stray }: Invalid) {
         let sender = if side == Side::Client { "client" } else { "server" };
         let why = format!("a message from the {sender} is refused: {why}");
         self.judge.refuse(&PROTOCOL, &why);
@@ -245,8 +247,8 @@ impl Gateway<'_> {
             (Side::Server, Some(id), true) => _ = self.send_server(Message::Reply { id, outcome: failure(code, &why) }),
             (Side::Server, Some(id), false) => self.give_up(id.as_u64().unwrap_or(0), message::INTERNAL_ERROR, &why),
             (Side::Server, None, true) => {}
-            // Servers and their launchers print banners.
-            (Side::Server, None, false) if code == message::PARSE_ERROR && self.state.phase < Phase::Open => {}
+            // Servers and their launchers print banners and logs.
+            (Side::Server, None, false) if is_stray => {}
             // It may have been the answer to any of them.
             (Side::Server, None, false) => self.give_all_up(message::INTERNAL_ERROR, &why),
         }
@@ -266,7 +268,9 @@ impl Gateway<'_> {
         let is_unheard = self.state.greeting.is_null() && self.state.client_left.is_none();
         self.give_all_up(message::CLOSED, WHY);
         let mut ids: Vec<Value> = self.state.held.drain(..).filter_map(|(held, _)| held.client_id().cloned()).collect();
-        for event in is_unheard.then(|| events.recv_timeout(FIRST_REQUEST).ok()).flatten().into_iter().chain(events.try_iter()) {
+        for event in
+            is_unheard.then(|| events.recv_timeout(FIRST_REQUEST).ok()).flatten().into_iter().chain(events.try_iter())
+        {
             if let Event::Heard(Side::Client, Ok(Message::Request { id, .. })) = event {
                 ids.push(id);
             }

@@ -18,7 +18,7 @@ const MAX_TOLD: usize = 20;
 
 /// What the gateway has to say about a call.
 #[derive(Default)]
-struct Remarks {
+pub(super) struct Remarks {
     lines: Vec<String>,
     has_landed: bool,
     has_lost: bool,
@@ -26,14 +26,22 @@ struct Remarks {
 
 impl Gateway<'_> {
     pub(super) fn server_replies(&mut self, id: &Value, mut outcome: Outcome) {
+        // An error about a message that it could not read.
+        if id.is_null() {
+            self.judge.refuse(&PROTOCOL, "the server sent an error with no id");
+        }
+        let only_one =
+            self.state.pending.keys().next().copied().filter(|_| id.is_null() && self.state.pending.len() == 1);
         // It may have been cancelled or given up.
-        let Some(pending) = id.as_u64().and_then(|number| self.state.pending.remove(&number)) else { return };
+        let Some(pending) = id.as_u64().or(only_one).and_then(|number| self.state.pending.remove(&number)) else {
+            return;
+        };
         outcome.iter_mut().for_each(|result| self.hide_cursor(result));
         let (Ok(body) | Err(body)) = &mut outcome;
         self.translator.clean(body);
         let remarks = if pending.method.uses_files { self.land(&pending) } else { Remarks::default() };
         let outcome = match (pending.method.name, outcome) {
-            ("initialize", outcome) => self.open(outcome),
+            ("initialize", outcome) => self.open(outcome).map_err(|error| self.server_error(error)),
             (_, Err(error)) => Err(self.server_error(error)),
             // A later revision asks for input in this way, which would pass unjudged.
             (_, Ok(result)) if result.get("inputRequests").is_some() => {
@@ -93,11 +101,11 @@ impl Gateway<'_> {
     fn land(&mut self, pending: &Pending) -> Remarks {
         let mut remarks = Remarks::default();
         match self.stage.as_mut().map(|stage| stage.land(&pending.cause, self.judge.trail())) {
-            Some(Ok(landing)) if !landing.is_whole() => {
+            Some(Ok(landing)) if !landing.objections().is_empty() => {
                 let (all, landed) = (landing.objections(), text::count(landing.landed.len(), "change"));
                 let mut lines = vec![format!("{landed} reached the workspace, and {} did not:", all.len())];
                 lines.extend(all.iter().take(MAX_TOLD).cloned());
-                remarks = Remarks { lines, has_landed: !landing.landed.is_empty(), has_lost: true };
+                remarks = Remarks { lines, has_landed: !landing.landed.is_empty(), has_lost: !landing.is_whole() };
             }
             Some(Err(error)) => {
                 let line = format!("the server's changes did not all reach the workspace: {error:#}");
@@ -105,14 +113,21 @@ impl Gateway<'_> {
             }
             _ => {}
         }
-        if remarks.has_lost {
+        if !remarks.lines.is_empty() {
             say(&remarks.lines.join("\n  "));
             remarks.lines[0].insert_str(0, "supervise: ");
         }
-        if ["tools/call", "tasks/result"].contains(&pending.method.name) {
-            remarks.lines.extend(self.judge.untold().lines().map(|line| self.translator.clean_text(line)));
+        // Only a tool's result has room for them, so they wait for the next.
+        let untold: &mut Remarks = &mut self.state.untold;
+        untold.lines.extend(remarks.lines.into_iter().take(MAX_KEPT.saturating_sub(untold.lines.len())));
+        untold.has_landed |= remarks.has_landed;
+        // With another call open, the loss may be that one's.
+        untold.has_lost |= remarks.has_lost && self.state.pending.is_empty();
+        if !["tools/call", "tasks/result"].contains(&pending.method.name) {
+            return Remarks::default();
         }
-        remarks
+        untold.lines.extend(self.judge.untold().lines().map(|line| self.translator.clean_text(line)));
+        std::mem::take(untold)
     }
 
     pub(super) fn server_notifies(&mut self, method: String, mut params: Value) {

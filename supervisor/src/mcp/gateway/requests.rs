@@ -24,7 +24,8 @@ impl Gateway<'_> {
             return self.reply(id, failure(message::UNKNOWN_METHOD, &why));
         };
         let state = &self.state;
-        let mut open = state.pending.values().map(|it| &it.id).chain(state.held.iter().filter_map(|it| it.0.client_id()));
+        let mut open =
+            state.pending.values().map(|it| &it.id).chain(state.held.iter().filter_map(|it| it.0.client_id()));
         let objection = match (name, state.phase) {
             ("initialize", Phase::Opening | Phase::Open) => "`initialize` has been sent already".to_owned(),
             (_, Phase::Unopened) if name != "initialize" && name != "ping" => "send `initialize` first".to_owned(),
@@ -49,7 +50,10 @@ impl Gateway<'_> {
             Some(tool) if tool.kind == Kind::Tool && self.state.withheld.contains(&tool.name) => {
                 self.judge.refuse(&TOOL_CHANGED, &tool.name);
                 let (rule, permit) = (&TOOL_CHANGED, TOOL_CHANGED.remedy(None));
-                Ruling::Refuse(format!("refused by rule {}: {}. The user can permit it: {permit}", rule.id, rule.reason))
+                Ruling::Refuse(format!(
+                    "refused by rule {}: {}. The user can permit it: {permit}",
+                    rule.id, rule.reason
+                ))
             }
             Some(subject) => self.judge.rule(request.method.name, subject, waited),
             None => Ruling::Pass,
@@ -78,7 +82,9 @@ impl Gateway<'_> {
         let cause = subject.map_or(method.name.to_owned(), |it| text::shorten(&text::escape(it.name.as_bytes()), 100));
         let (has_cursor, progress_token) = (!params["cursor"].is_null(), params["_meta"]["progressToken"].clone());
         let (number, now) = (self.next_number(), Instant::now());
-        self.state.pending.insert(number, Pending { id, method, cause, has_cursor, progress_token, sent: now, heard: now });
+        self.state
+            .pending
+            .insert(number, Pending { id, method, cause, has_cursor, progress_token, sent: now, heard: now });
         if !self.send_server(Message::Request { id: number.into(), method: method.name.into(), params }) {
             self.give_up(number, message::CLOSED, "the server does not read its input");
         }

@@ -44,8 +44,6 @@ static HELD: [(&Rule, &str); 5] = [
 
 pub struct Names {
     held: Vec<(&'static Rule, PathSet)>,
-    /// A module that only has the name of a build script.
-    ordinary: PathSet,
 }
 
 fn set_of(workspace: &Path, names: &str) -> Result<PathSet, globset::Error> {
@@ -66,11 +64,10 @@ fn spellings(name: &str) -> Vec<String> {
 impl Names {
     pub fn new(workspace: &Path) -> Result<Self, globset::Error> {
         let held = HELD.iter().map(|(rule, names)| Ok((*rule, set_of(workspace, names)?)));
-        Ok(Self { held: held.collect::<Result<_, _>>()?, ordinary: set_of(workspace, "src/build.rs")?.exact() })
+        Ok(Self { held: held.collect::<Result<_, _>>()? })
     }
 
     pub fn rule_for(&self, path: &Path) -> Option<&'static Rule> {
-        let named: &Path = if self.ordinary.contains(path) { path.parent()? } else { path };
-        self.held.iter().find(|(_, names)| names.contains(named)).map(|(rule, _)| *rule)
+        self.held.iter().find(|(_, names)| names.contains(path)).map(|(rule, _)| *rule)
     }
 }

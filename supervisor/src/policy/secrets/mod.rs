@@ -82,8 +82,17 @@ impl Scanner {
 
     /// What to call the first secret in `text` that the session was not given.
     pub fn find(&self, text: &[u8]) -> Option<&str> {
-        let is_given =
-            |key: &[u8]| self.values.iter().any(|value| value.is_given && value.finder.needle().contains_str(key));
+        self.find_but(text, |key| {
+            self.values.iter().any(|value| value.is_given && value.finder.needle().contains_str(key))
+        })
+    }
+
+    /// Also one that it was given.
+    pub fn find_any(&self, text: &[u8]) -> Option<&str> {
+        self.find_but(text, |_| false)
+    }
+
+    fn find_but(&self, text: &[u8], is_given: impl Fn(&[u8]) -> bool) -> Option<&str> {
         let withheld = |value: &&Value| value.finder.find(text).is_some() && !is_given(value.finder.needle());
         self.values.iter().find(withheld).map(|value| value.name.as_str()).or_else(|| {
             let mut found = formats::matches(text);

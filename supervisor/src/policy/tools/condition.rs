@@ -4,6 +4,7 @@ use regex::Regex;
 use serde_json::Value;
 use wildmatch::WildMatch;
 
+use super::spellings::folded;
 use super::{Call, Kind};
 use crate::policy::{Decision, Rule};
 
@@ -43,8 +44,12 @@ impl ToolRule {
 
     pub fn fits_request(&self, rule: &Rule, kind: Kind, name: &str, arguments: &Value) -> bool {
         let refuses = rule.decision != Decision::Allow;
-        let is_named = |pattern: &WildMatch| {
-            pattern.matches(name) || refuses && WildMatch::new_case_insensitive(&pattern.pattern()).matches(name.trim())
+        let spellings: [&str; 2] = [name, &folded(name)];
+        let is_named = |pattern: &WildMatch| match refuses {
+            true => {
+                spellings.iter().any(|name| WildMatch::new_case_insensitive(&pattern.pattern()).matches(name.trim()))
+            }
+            false => spellings.iter().all(|name| pattern.matches(name)),
         };
         self.names.iter().any(|(of, pattern)| *of == kind && is_named(pattern))
             && self.conditions.iter().all(|condition| condition.holds(arguments, refuses))
@@ -55,6 +60,10 @@ impl Condition {
     fn holds(&self, arguments: &Value, refuses: bool) -> bool {
         let mut values: Vec<&Value> = Vec::new();
         collect(arguments, &self.argument, &mut values);
+        // `docs/../src` is not in `docs`.
+        let lines = values.iter().filter_map(|value| value.as_str()).filter(|text| !text.contains('\n'));
+        let plain: Vec<Value> = lines.map(|text| folded(text).into()).collect();
+        values.extend(&plain);
         let passes = |value: &&Value| self.test.passes(value) != self.is_negated;
         match (values.is_empty(), refuses) {
             (true, _) => self.is_negated && (refuses || matches!(self.test, Test::Exists)),

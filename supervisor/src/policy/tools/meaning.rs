@@ -13,9 +13,28 @@ const PATH_KEYS: [&str; 10] =
     ["path", "filepath", "filename", "dir", "dirname", "directory", "directorie", "folder", "cwd", "workdir"];
 const MAYBE_PATH_KEYS: [&str; 8] = ["file", "source", "src", "root", "target", "destination", "dest", "dst"];
 const URL_KEYS: [&str; 5] = ["url", "uri", "endpoint", "href", "webhook"];
-const TEXT_KEYS: [&str; 18] = [
-    "content", "text", "body", "message", "description", "title", "comment", "prompt", "pattern", "glob", "regex",
-    "query", "string", "code", "diff", "patch", "summary", "thought",
+const TEXT_KEYS: [&str; 21] = [
+    "content",
+    "text",
+    "body",
+    "message",
+    "description",
+    "title",
+    "comment",
+    "prompt",
+    "pattern",
+    "glob",
+    "regex",
+    "query",
+    "string",
+    "code",
+    "diff",
+    "patch",
+    "summary",
+    "thought",
+    "str",
+    "replacement",
+    "line",
 ];
 const OUTPUT_WORDS: [&str; 5] = ["destination", "dest", "dst", "output", "out"];
 /// Words of a tool's name.
@@ -101,11 +120,15 @@ pub fn find_in_strings<T>(value: &Value, find: &impl Fn(&str) -> Option<T>) -> O
 
 /// It stops soon after [`MAX_MEANINGS`].
 pub(super) fn of(call: &Call<'_>) -> Vec<Meaning> {
-    let mut reader = Reader { tool: if call.kind == Kind::Tool { words(call.name) } else { Vec::new() }, found: vec![] };
+    let mut reader =
+        Reader { tool: if call.kind == Kind::Tool { words(call.name) } else { Vec::new() }, found: vec![] };
     let none = Map::new();
     match call.kind {
         // A page that the user is sent to is a way out for a server with no network.
-        Kind::Request => call.arguments["url"].as_str().into_iter().for_each(|url| reader.string("url", url, &none)),
+        Kind::Request => reader.found.extend(call.arguments["url"].as_str().map(|url| match spellings::url(url) {
+            Some(Url::Host(authority)) if url.starts_with("http") => destination(&authority),
+            _ => Meaning::Unreadable("the page is no web address".to_owned()),
+        })),
         Kind::Resource => reader.string("uri", call.name, &none),
         _ => {}
     }
@@ -140,7 +163,9 @@ impl Reader {
             Value::String(string) => self.string(key, string, siblings),
             Value::Array(items) => {
                 if !items.is_empty() && ["command", "cmd", "argv"].contains(&&*words(key).pop().unwrap_or_default()) {
+                    // Each is one word, and no shell text.
                     self.shell(as_words(items), siblings);
+                    return items.iter().for_each(|item| self.value("", item, siblings));
                 }
                 items.iter().for_each(|item| self.value(key, item, siblings));
             }
@@ -150,8 +175,10 @@ impl Reader {
     }
 
     fn shell(&mut self, mut script: String, siblings: &Map<String, Value>) {
-        if let Some(Value::Array(arguments)) = sibling(siblings, &["arg", "argument"]) {
-            script = format!("{script} {}", as_words(arguments));
+        match sibling(siblings, &["arg", "argument"]) {
+            Some(Value::Array(arguments)) => script = format!("{script} {}", as_words(arguments)),
+            Some(Value::String(arguments)) => script = format!("{script} {arguments}"),
+            _ => {}
         }
         if let Some(Value::String(folder)) = sibling(siblings, &["cwd", "workdir", "directory", "dir"]) {
             script = format!("cd {}\n{script}", quoted(folder));
@@ -187,6 +214,8 @@ impl Reader {
             return;
         }
         let (written, is_sure) = match spellings::url(value) {
+            // A sentence that starts with an address.
+            Some(Url::Host(_)) if !is_url && value.trim().contains(' ') => return,
             Some(Url::Host(authority)) => return self.found.push(destination(&authority)),
             Some(Url::File(path)) => (path, true),
             Some(Url::Other(rest)) => (rest, false),

@@ -25,6 +25,12 @@ pub static TOOL_CHANGED: Rule = Rule::fixed(
     "the server has changed or added a tool since its tools were pinned",
     Permit::By("approve the change when the tools are next listed, or run `supervise mcp --forget-tools` for it"),
 );
+static REDACTION_MARK: Rule = Rule::fixed(
+    "redaction-mark",
+    Decision::Review,
+    "it holds the mark of a redacted secret, which would replace the real value; change only the other lines",
+    Permit::By("approve the call"),
+);
 static UNREADABLE: Rule =
     Rule::block("unreadable-argument", "an argument cannot be judged", Permit::By("write the argument plainly"));
 
@@ -107,7 +113,12 @@ pub(super) fn decide<'p>(policy: &'p Policy, call: &Call<'_>) -> Verdict<'p> {
     }
     let verdicts = meanings.iter().flat_map(|meaning| judge(policy, call.facts, meaning));
     let counted = verdicts.filter(|verdict| !is_ignored || step_of(verdict.rule).0 == 1);
-    counted.chain(secret(policy, call)).fold(named.into(), Verdict::or_stricter)
+    let mark =
+        |string: &str| (call.kind == Kind::Tool && string.contains("[redacted ")).then(|| (&REDACTION_MARK).into());
+    counted
+        .chain(secret(policy, call))
+        .chain(meaning::find_in_strings(call.arguments, &mark))
+        .fold(named.into(), Verdict::or_stricter)
 }
 
 fn secret<'p>(policy: &'p Policy, call: &Call<'_>) -> Option<Verdict<'p>> {

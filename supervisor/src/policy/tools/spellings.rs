@@ -65,6 +65,20 @@ pub fn url(written: &str) -> Option<Url> {
     })
 }
 
+/// A path or URI with no percent-encoding, no `.` and no `..` that can be folded.
+pub fn folded(written: &str) -> String {
+    let decoded: Cow<'_, str> = percent_encoding::percent_decode_str(written).decode_utf8_lossy();
+    let (scheme, path) = decoded.split_at(decoded.find("://").map_or(0, |at| at + 3));
+    let mut names: Vec<&str> = Vec::new();
+    for name in path.split('/').filter(|name| !["", "."].contains(name)) {
+        if name != ".." || names.pop_if(|last| *last != "..").is_none() {
+            names.push(name);
+        }
+    }
+    let slash = |is_there: bool| if is_there { "/" } else { "" };
+    [scheme, slash(path.starts_with('/')), &names.join("/"), slash(path.ends_with('/') && !names.is_empty())].concat()
+}
+
 /// Absolute paths, the one as written first.
 pub fn of_path(written: &str, folder: &Path, home: &Path) -> Vec<PathBuf> {
     let mut texts: Vec<Vec<u8>> = vec![written.into()];

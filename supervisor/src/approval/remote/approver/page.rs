@@ -6,7 +6,8 @@ use crate::text;
 
 const STYLE: &str = ":root{color-scheme:light dark}body{font:16px/1.5 system-ui,sans-serif;max-width:52em;margin:2em auto;\
 padding:0 1em}dl{display:grid;grid-template-columns:max-content 1fr;gap:.4em 1.5em}dt{opacity:.7}\
-dd{margin:0;white-space:pre-wrap}dd,li{font-family:monospace;overflow-wrap:anywhere;align-self:center}\
+dd{margin:0;white-space:pre-wrap}dd,li{font-family:monospace;overflow-wrap:anywhere;align-self:center;\
+direction:ltr;unicode-bidi:bidi-override}\
 label{display:block}button{font:inherit;margin-top:1em}";
 
 /// Whoever holds the secret can send any text, so it is made visible again here.

@@ -1,0 +1,43 @@
+//! Tells a pipeline about a session, however it ends.
+
+use std::sync::Arc;
+
+use super::{Request, Session, ending, signals};
+use crate::report::github::Step;
+use crate::report::{Files, Report};
+
+pub struct Reporter {
+    pub report: Report,
+    files: Files,
+    /// Once it has run to its end.
+    pub(super) session: Option<Arc<Session>>,
+}
+
+impl Reporter {
+    pub fn write(&self) -> anyhow::Result<()> {
+        self.files.write(&self.report)
+    }
+}
+
+/// `work` returns the exit status. All that prints text of the workspace's must happen within it.
+pub fn reported(request: &Request<'_>, work: impl FnOnce(&mut Reporter) -> anyhow::Result<u8>) -> anyhow::Result<u8> {
+    let report = Report::new(request.workspace, request.flags.terms.fail_on_deny);
+    let mut reporter = Reporter { files: Files::create(&request.flags.terms.report, &report)?, report, session: None };
+    let mut step: Option<Step> = None;
+    let attempt = || {
+        // A gateway's stderr goes to its client, and not to the runner.
+        step = if request.options.is_server { None } else { Step::begin()? };
+        work(&mut reporter)
+    };
+    let result: anyhow::Result<u8> = { attempt }();
+    if let Err(error) = &result {
+        ending::fail(&mut reporter.report, error);
+        let _ = reporter.write();
+    }
+    step.iter().for_each(|step| step.summarise(&reporter.report));
+    // An error is yet to be printed, and may quote the workspace, so the runner's commands stay off.
+    let status: u8 = result?;
+    step.iter().for_each(|step| step.annotate(&reporter.report));
+    reporter.session.iter().for_each(|session| signals::end_as_interrupted(session, status));
+    Ok(status)
+}
