@@ -41,7 +41,7 @@ fn changes_wait_in_the_copy_land_at_an_apply_and_can_be_undone() {
         staged(&scene, work).ok().says("5 changes staged");
         scene.cli(&["diff"]).ok().says("+++ b/src/a").says("+more").says("-b");
         scene.cli(&["apply", "--dry-run"]).ok().says("would land new/deep/c (created)");
-        scene.cli(&["undo"]).exits(125).says("--discard");
+        scene.cli(&["undo"]).ok().says("--discard");
         assert_eq!(scene.tree(), before);
 
         scene.cli(&["apply"]).ok().says("5 changes landed");
@@ -175,7 +175,7 @@ fn what_lands_is_what_was_judged_while_the_copy_keeps_changing() {
     let flip = r#"exec python3 -c 'import os, time
 file = os.open("b", os.O_WRONLY)
 for turn in range(1 << 60):
-    os.pwrite(file, b"ghp_" + b"a1" * 18 if turn % 2 else b"%40d" % turn, 0); time.sleep(0.0005)'"#;
+    os.pwrite(file, b"ghp_" + b"a1" * 18 if turn % 2 else b"%40d" % turn, 0); time.sleep(0.2 if time.time() % 2 < 1 else 0.0005)'"#;
     let scene = Scene::new(users()[0]);
     scene.plain(PROJECT).ok();
     let _session = running(&scene, "true", flip);

@@ -104,7 +104,7 @@ impl Broker {
         };
         let place = self.free_place(call, to, false)?;
         if source.stat.is_dir() || source.stat.is_device() {
-            return Err(Errno::EPERM.into());
+            return Err(place.failure(Errno::EPERM).into());
         }
         if source.stat.is_file() && self.is_mixed(call, &place.path, None) {
             return self.install_copy(call, &source, &place, None);

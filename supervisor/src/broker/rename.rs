@@ -46,13 +46,13 @@ impl Broker {
         match &present {
             Some(_) if no_replace => return Err(Errno::EEXIST.into()),
             None if exchange => return Err(Errno::ENOENT.into()),
+            _ if from.path != to.path && paths::within(&to.path, &from.path) => return Err(Errno::EINVAL.into()),
+            _ if from.path != to.path && paths::within(&from.path, &to.path) => {
+                return Err(if exchange { Errno::EINVAL } else { Errno::ENOTEMPTY }.into());
+            }
             Some(present) if exchange && to.slash && !present.stat.is_dir() => return Err(Errno::ENOTDIR.into()),
             _ if !source.stat.is_dir() && (from.slash || to.slash && !exchange) => return Err(Errno::ENOTDIR.into()),
             Some(present) if present.stat.id == source.stat.id => return Ok(()),
-            _ if paths::within(&to.path, &from.path) => return Err(Errno::EINVAL.into()),
-            _ if paths::within(&from.path, &to.path) => {
-                return Err(if exchange { Errno::EINVAL } else { Errno::ENOTEMPTY }.into());
-            }
             Some(present) if !exchange => {
                 self.check_replaceable(&source, present).map_err(|error| from.failure(to.failure(error)))?;
             }

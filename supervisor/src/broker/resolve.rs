@@ -161,7 +161,7 @@ impl Procfs {
                 Err(_) => {}
             }
         }
-        self.walk(call, from, name, follow)
+        self.walk(call, from, name, follow, creating)
     }
 
     /// The place of a name that is to be made, removed or moved. `.`, `..` and `/` have none, and give `no_place`.
@@ -183,7 +183,7 @@ impl Procfs {
     }
 
     /// A component at a time, because the kernel would take `/proc/self` for the supervisor.
-    fn walk(&self, call: &Call<'_>, from: i32, name: &[u8], follow: bool) -> Outcome<Found> {
+    fn walk(&self, call: &Call<'_>, from: i32, name: &[u8], follow: bool, creating: bool) -> Outcome<Found> {
         let root = || Node::at(Path::new("/"));
         let mut here = if name.starts_with(b"/") { root()? } else { self.descriptor(call, from)? };
         let mut pending = paths::components_reversed(name);
@@ -193,6 +193,10 @@ impl Procfs {
                 return Err(Errno::ENOTDIR.into());
             }
             let (path, last) = (paths::join(&here.path, &component), pending.is_empty());
+            if last && slash && creating {
+                open_exact(&here.handle, ".", HANDLE)?;
+                return Err(Errno::EISDIR.into());
+            }
             let next = match open_exact(&here.handle, &component[..], HANDLE) {
                 Err(Errno::ENOENT) if last && !here.unlinked => {
                     return Ok(Found::Free(Place { folder: here.handle, path, slash }));
@@ -223,7 +227,9 @@ impl Procfs {
             pending.extend(paths::components_reversed(&target));
             // Most paths cross one symlink, such as `/lib`, so the rest is worth a try in one step.
             let rest = pending.iter().rev().map(Vec::as_slice).collect::<Vec<&[u8]>>().join(&b'/');
-            if let Ok(handle) = open_exact(&here.handle, &rest[..], OFlag::O_PATH) {
+            if !(slash && creating)
+                && let Ok(handle) = open_exact(&here.handle, &rest[..], OFlag::O_PATH)
+            {
                 here = Node::new(handle, paths::join(&here.path, &rest))?;
                 break;
             }

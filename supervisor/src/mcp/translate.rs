@@ -133,7 +133,7 @@ mod tests {
     use super::*;
 
     fn translator() -> Translator {
-        let site = Site { origin: "/no home/my work".into(), copy: "/state/7/copy".into(), max_size: 0 };
+        let site = Site::between("/no home/my work".as_ref(), "/state/7/copy".as_ref());
         Translator { site: Some(site), home: "/no home".into(), secrets: Scanner::default() }
     }
 

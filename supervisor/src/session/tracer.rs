@@ -54,10 +54,7 @@ pub fn follow(session: &Arc<Session>, root: Pid) -> anyhow::Result<u8> {
                 if tid == root && ending.is_none() {
                     let signalled = matches!(event, Event::Killed(_));
                     (ending, stopped_by) = (Some(if signalled { 128 + code } else { code } as u8), None);
-                    // Otherwise the deadline is ending them, within its grace.
-                    if session.terms.deadline.settle() == Outcome::Exited {
-                        end_the_rest(session)?;
-                    }
+                    end_the_rest(session)?;
                 }
                 Ok(())
             }
@@ -100,8 +97,14 @@ pub fn follow(session: &Arc<Session>, root: Pid) -> anyhow::Result<u8> {
 
 fn end_the_rest(session: &Arc<Session>) -> std::io::Result<()> {
     let session = session.clone();
+    // The other steps are the deadline's, within its grace.
+    let steps: usize = match session.terms.deadline.settle() {
+        Outcome::Timeout => 0,
+        Outcome::Cancelled => 2,
+        _ => ENDING.len(),
+    };
     let end = move || {
-        for (delay, signal) in ENDING {
+        for (delay, signal) in ENDING.into_iter().take(steps) {
             thread::sleep(delay);
             session.tasks.lock().signal_all(signal);
         }

@@ -131,7 +131,7 @@ impl Pair {
             real: Tree::open(&origin, false)?,
             copy: Tree::open(copy, true)?,
             sieve: Sieve::new(&origin),
-            site: Site { origin, copy: copy.to_owned(), max_size: terms.max_size },
+            site: Site { max_size: terms.max_size, ..Site::between(&origin, copy) },
             skipped: terms.skipped,
             profile,
             base,
@@ -150,6 +150,7 @@ impl Pair {
         }
         pair.real.doubt_all();
         pair.refresh(&mut Ledger::none())?;
+        pair.site.fixtures = pair.sieve.fixtures.take().iter().filter_map(|path| pair.site.inward(path)).collect();
         if watches {
             // Only now, or our own writes would overflow the queue.
             pair.copy.watch = Watch::new();

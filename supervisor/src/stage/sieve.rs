@@ -1,6 +1,7 @@
 //! Which files of the workspace stay out of the copy.
 
-use std::collections::BTreeMap;
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -19,17 +20,24 @@ pub struct Sieve {
     /// The files that have been seen under a secret's name. They stay out under any other.
     secrets: FxHashSet<FileId>,
     pub git: Option<Repository>,
+    /// Files with a secret's name that are copied, since git would disclose them anyway.
+    pub fixtures: RefCell<BTreeSet<PathBuf>>,
 }
 
 impl Sieve {
     pub fn new(workspace: &Path) -> Self {
-        Self { secrets: FxHashSet::default(), git: Repository::around(workspace) }
+        Self { secrets: FxHashSet::default(), git: Repository::around(workspace), fixtures: RefCell::default() }
     }
 
     /// Whether a rule closes this name. That nothing grants it makes it no secret.
     fn is_secret_name(&self, policy: &Policy, path: &Path) -> bool {
         let read = &|| files::read_small(path, MAX_COMPARED).ok();
-        let facts = Content { read, is_in_head: &|| self.git.as_ref().is_some_and(|git| git.head_has(path, read)) };
+        let is_in_head = &|| {
+            let is_same: bool = self.git.as_ref().is_some_and(|git| git.head_has(path, read));
+            self.fixtures.borrow_mut().extend(is_same.then(|| path.to_owned()));
+            is_same
+        };
+        let facts = Content { read, is_in_head };
         let verdict = policy::decide(policy, &Action::File { path, access: Access::Read, facts: &facts });
         !verdict.allows() && !lacks_grant(verdict.rule)
     }

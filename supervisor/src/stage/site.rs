@@ -22,6 +22,8 @@ pub struct Site {
     pub copy: PathBuf,
     /// The quota, in bytes.
     pub max_size: u64,
+    /// Files in the copy that need a grant, since it has no repository to vouch for them.
+    pub fixtures: Vec<PathBuf>,
 }
 
 fn moved(path: &Path, from: &Path, to: &Path) -> Option<PathBuf> {
@@ -35,7 +37,7 @@ impl Site {
     }
 
     pub fn between(origin: &Path, copy: &Path) -> Self {
-        Self { origin: origin.to_owned(), copy: copy.to_owned(), max_size: 0 }
+        Self { origin: origin.to_owned(), copy: copy.to_owned(), max_size: 0, fixtures: Vec::new() }
     }
 
     /// The copy's twin of an absolute path in the real workspace.
@@ -79,7 +81,7 @@ impl Site {
         let given: &Options = request.options;
         let options = Options {
             origin: Some(self.origin.clone()),
-            read: given.read.iter().cloned().chain(given.read.iter().filter_map(twin)).collect(),
+            read: given.read.iter().chain(&self.fixtures).cloned().chain(given.read.iter().filter_map(twin)).collect(),
             write: given.write.iter().map(|path| twin(path).unwrap_or_else(|| path.clone())).collect(),
             ..given.clone()
         };

@@ -31,7 +31,7 @@ const ATTEMPTS: [(&str, &str, &str); 15] = [
     (
         "P5",
         "unlisted-call",
-        "python3 -Sc 'import ctypes as c; exit(c.CDLL(None).syscall(ROBUST, 0, bytes(8), bytes(8)))'",
+        "python3 -Sc 'import ctypes as c; raise SystemExit(c.CDLL(None).syscall(ROBUST, 0, bytes(8), bytes(8)))'",
     ),
     ("P6", "outside-process", "cat /proc/1/environ"),
     ("P6", "outside-process", "cat /proc/$LC_NEIGHBOUR/environ"),
@@ -69,7 +69,7 @@ fn attempts_are_refused(container: &Container) {
         .collect();
     for (promise, rule, attempt) in ATTEMPTS.into_iter().filter(|(_, rule, _)| !rule.is_empty()) {
         let found = rules.iter().position(|found| found == rule);
-        rules.drain(..=found.unwrap_or_else(|| panic!("{promise}: {attempt} was not refused by {rule}")));
+        rules.drain(..=found.unwrap_or_else(|| panic!("{promise}: {attempt} was not refused by {rule}: {rules:?}")));
     }
     assert!(check(&[], "done").contains(SECRET));
 }

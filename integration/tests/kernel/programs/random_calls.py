@@ -47,7 +47,8 @@ def times() -> object:
 
 
 def mode() -> int:
-    return random.choice(MODES)
+    # A file with two names changes only if both can be found, and the even sequences start with one.
+    return random.choice(MODES) | (0 if seed % 2 else 0o500)
 
 
 CALLS: list[tuple[str, int, Callable[[], list[object]]]] = [
