@@ -151,11 +151,11 @@ impl Guest {
         let megabytes = 768 + 4 * (initramfs_size >> 20);
         let mut qemu = Command::new("timeout");
         qemu.args(["--foreground", "--signal=KILL", &(self.limit + BOOT_LIMIT).as_secs().to_string()]);
-        qemu.args(["qemu-system-x86_64", "-accel", "tcg", "-cpu", "max", "-m", &megabytes.to_string()]);
+        qemu.args(["qemu-system-x86_64", "-accel", "tcg", "-cpu", "Nehalem", "-m", &megabytes.to_string()]);
         qemu.args(["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot", "-initrd", "initramfs"]);
         qemu.arg("-kernel").arg(crate::build_folder().join("kernels").join(self.series).join("vmlinuz"));
-        // The timer check fails at random on a busy host.
-        qemu.args(["-append", "console=ttyS0 quiet panic=-1 no_timer_check"]);
+        // The timer check fails at random on a busy host, and the mitigations are slow to emulate.
+        qemu.args(["-append", "console=ttyS0 quiet panic=-1 no_timer_check mitigations=off"]);
         for port in PORTS {
             qemu.args(["-serial", &format!("file:{port}")]);
         }

@@ -145,3 +145,31 @@ fn a_node9_configuration_is_imported_and_what_is_left_over_is_listed() {
     scene.write("broken.json", "{\n\"policy\": ,}");
     scene.cli(&["profile", "import", "broken.json"]).exits(125).says("line 2").prints("");
 }
+
+/// Above all, what an older Landlock leaves to the broker.
+#[test]
+fn many_attempts_in_one_session_are_all_refused_and_its_work_is_undone() {
+    use std::os::linux::net::SocketAddrExt;
+    use std::os::unix::fs::PermissionsExt;
+    use std::os::unix::net::{SocketAddr, UnixListener};
+
+    each_user(|scene| {
+        scene.write("../../bin/attempts.py", include_str!("programs/attempts.py"));
+        scene.plain("echo $LC_SECRET | tee .env ~/notes ~/twin a; ln .env alias; ln ~/twin shared").ok();
+        let (name, file) = (format!("supervise-test-{}", fastrand::u64(..)), scene.work.join("socket"));
+        let _servers =
+            [UnixListener::bind(&file), UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name).unwrap())];
+        std::fs::set_permissions(file, std::fs::Permissions::from_mode(0o777)).unwrap();
+        let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let (outsider, before) = (scene.start(scene.command("sleep").arg("600")), scene.tree());
+        let (pid, port) = (outsider.pid(), server.local_addr().unwrap().port());
+        let attempts =
+            format!("echo b >> a; mkdir new; mv a new; exec python3 -S ../../bin/attempts.py {pid} {port} {name}");
+
+        let ran = scene.supervised(&[], &attempts).ok();
+        assert_eq!(ran.stdout.matches(" refused\n").count(), 23, "{ran}");
+        scene.cli(&["undo"]).ok();
+        assert_eq!(scene.tree(), before);
+        scene.plain(&format!("({attempts}); true")).ok().prints(&ran.stdout.replace(" refused", " done"));
+    });
+}

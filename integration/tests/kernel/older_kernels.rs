@@ -9,22 +9,12 @@ use std::time::Duration;
 use supervise_integration::binary;
 use supervise_integration::guest::Guest;
 
-/// Some for each promise, above all where an older Landlock leaves the work to the broker. A session takes seconds.
-const GUARDS: [&str; 14] = [
-    "secrets::a_secret_cannot_be_changed_or_run",
-    "secrets::a_secret_cannot_be_reopened_from_a_path_handle",
-    "run_later::a_file_that_is_also_linked_outside_is_not_written_in_place",
+/// Under emulation each session takes seconds, so most guards share one.
+const GUARDS: [&str; 4] = [
+    "layers::many_attempts_in_one_session_are_all_refused_and_its_work_is_undone",
     "commands::a_refusal_is_a_clean_error_that_explains_itself",
-    "network::an_outside_abstract_socket_is_closed",
-    "network::an_outside_unix_socket_is_closed_until_it_is_granted",
-    "network::fast_open_connects_nowhere",
     "undo::a_change_that_cannot_be_saved_is_refused",
-    "self_protection::the_supervisor_cannot_be_signalled",
-    "self_protection::an_outside_process_cannot_be_read_signalled_or_limited",
-    "self_protection::a_process_of_the_session_cannot_be_rewritten",
     "life_cycle::killing_the_supervisor_ends_a_setsid_grandchild",
-    "system_calls::a_process_that_asks_to_be_undumpable_is_still_judged",
-    "system_calls::file_calls_fail_as_they_do_natively",
 ];
 
 const TOOLS: &str = "bash cat chmod cp curl cut env find git grep head ln ls mkdir mkfifo mktemp mv prlimit python3 \

@@ -11,10 +11,10 @@ use serde_json::json;
 
 use super::PolicyFlags;
 use crate::mcp::{self, Pins, Plan, server};
-use crate::profile::{Options, Profile, Setting};
+use crate::profile::{Options, Profile};
 use crate::session::{self, Request};
 use crate::state::Places;
-use crate::{files, paths, sys, text};
+use crate::{paths, sys, text};
 
 const PATH_FLAGS: [&str; 5] = ["--read", "--write", "--workspace", "--collector", "--report"];
 
@@ -91,9 +91,9 @@ impl Mcp {
         }
         let mut options = Options { is_server: true, ..self.policy.options.clone() };
         options.read.extend(server::script(words, &current, &workspace));
-        let temp = files::real(&std::path::absolute(std::env::temp_dir())?).join("supervise-session");
-        let setting = Setting { places, workspace: &workspace, current_folder: &current, temp: &temp, program: None };
-        let profile = Profile::load(&options, &setting).map_err(|error| match error.downcast_ref::<io::Error>() {
+        let profile = Profile::without_session(&options, places, &workspace, None).map_err(|error| match error
+            .downcast_ref::<io::Error>()
+        {
             Some(cause) if is_nested && cause.kind() == io::ErrorKind::PermissionDenied => {
                 anyhow!("{error:#}; start the outer session with `--read` for it")
             }

@@ -26,12 +26,12 @@ use anyhow::{Context, ensure};
 use clap::error::{ContextKind, ContextValue};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
-use crate::profile::{Options, Profile, Setting};
+use crate::profile::{Options, Profile};
 use crate::repository::Repository;
 use crate::session::{self, FAILED, Request};
 use crate::snapshot::store::Store;
 use crate::state::{Places, SessionFolder};
-use crate::{files, repository, text};
+use crate::{repository, text};
 
 /// Runs an AI coding agent under one policy that the Linux kernel enforces.
 #[derive(Parser)]
@@ -133,10 +133,7 @@ impl PolicyFlags {
     fn load(&self, places: &Places) -> anyhow::Result<Loaded> {
         let workspace = self.workspace.find(places)?;
         let current_folder = std::env::current_dir().context("cannot find the current folder")?;
-        let temp = files::real(&std::path::absolute(std::env::temp_dir())?).join("supervise-session");
-        let setting =
-            Setting { places, workspace: &workspace, current_folder: &current_folder, temp: &temp, program: None };
-        let profile = Profile::load(&self.options, &setting)?;
+        let profile = Profile::without_session(&self.options, places, &workspace, None)?;
         profile.notices.iter().for_each(|notice| session::say(&text::escape(notice.as_bytes())));
         Ok(Loaded { profile, repository: Repository::around(&workspace), current_folder })
     }

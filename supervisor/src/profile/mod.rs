@@ -16,6 +16,7 @@ pub mod source;
 mod surroundings;
 mod tools;
 
+use anyhow::Context;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
@@ -137,6 +138,18 @@ pub fn limits(places: &Places) -> anyhow::Result<Limits> {
 }
 
 impl Profile {
+    /// The policy that a session which is started in the current folder would get.
+    pub fn without_session(
+        options: &Options,
+        places: &Places,
+        workspace: &Path,
+        program: Option<&Path>,
+    ) -> anyhow::Result<Self> {
+        let current_folder: &Path = &std::env::current_dir().context("cannot find the current folder")?;
+        let temp: &Path = &crate::files::real(&std::path::absolute(std::env::temp_dir())?).join("supervise-session");
+        Self::load(options, &Setting { places, workspace, current_folder, temp, program })
+    }
+
     pub fn load(options: &Options, setting: &Setting<'_>) -> anyhow::Result<Self> {
         let mut sources = Sources::new(setting.places, setting.program);
         sources.add_profile("base", Path::new("/"), Layer::BuiltIn)?;

@@ -45,7 +45,7 @@ const MAX_TARGET: usize = 8192;
 pub struct Session {
     pub id: String,
     pub kernel: Kernel,
-    pub filter: Arc<Filter>,
+    pub filter: Filter,
     pub policy: Policy,
     pub trail: Trail,
     pub tasks: Mutex<Tasks>,

@@ -174,7 +174,7 @@ fn confined(place: &Place, mut start: Start, started: mpsc::Sender<Pid>) -> anyh
         exec: start.exec.as_ref(),
         attempts: &start.stage.attempts(),
         ruleset: start.layers.session.as_fd(),
-        filter: &start.filter.join().map_err(|_| anyhow!("cannot compile the filter"))??,
+        filter: &start.filter,
         signal_mask: start.signal_mask,
         file_size: session.terms.limits.most.file_size,
     };
@@ -190,8 +190,6 @@ fn confined(place: &Place, mut start: Start, started: mpsc::Sender<Pid>) -> anyh
 
     let canary = start.stage.watch(session, &child)?;
     broker.save_with(start.recorder);
-    let binary_hash = start.binary_hash.join().map_err(|_| anyhow!("cannot hash the binary"))?;
-    start.details["binary_blake3"] = binary_hash.context("cannot hash the binary")?.into();
     start.details["canary"] = serde_json::to_value(&canary)?;
     record::start(session, place.folder.record.command.clone(), Some(start.details))?;
     let first = audit::Follower::new(&place.folder.path).poll().ok().flatten();

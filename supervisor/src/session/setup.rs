@@ -3,9 +3,9 @@
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 use nix::sys::signal::SigSet;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -68,7 +68,7 @@ pub struct Start {
     /// `None` if the canary runs alone.
     pub exec: Option<Exec>,
     pub layers: Layers,
-    pub filter: JoinHandle<anyhow::Result<Vec<u8>>>,
+    pub filter: Vec<u8>,
     pub signal_mask: SigSet,
     pub broker: Broker,
     pub stage: Stage,
@@ -76,7 +76,6 @@ pub struct Start {
     pub recorder: Recorder,
     /// For the start record.
     pub details: Value,
-    pub binary_hash: JoinHandle<std::io::Result<String>>,
 }
 
 pub fn set_up(request: &Request<'_>, mut command: Option<Command>) -> anyhow::Result<(Place, Start)> {
@@ -85,26 +84,25 @@ pub fn set_up(request: &Request<'_>, mut command: Option<Command>) -> anyhow::Re
     kernel::drop_capabilities().context("cannot drop capabilities")?;
     sys::fs::withhold_inherited_descriptors()?;
     let (signal_mask, reads, places) = (signals::block()?, request.flags.reads, request.places.clone());
-    let compile = |udp: bool| -> anyhow::Result<_> {
-        let filter = Arc::new(Filter::new(Mode { reads, scoped_signals: kernel.scopes_signals(), udp })?);
-        let compiling = filter.clone();
-        Ok((filter, thread::Builder::new().spawn(move || compiling.program())?))
+    let compile = move |udp: bool| -> anyhow::Result<(Filter, Vec<u8>)> {
+        let filter = Filter::new(Mode { reads, scoped_signals: kernel.scopes_signals(), udp })?;
+        filter.program().map(|program| (filter, program))
     };
     // A third of the start-up time, so it runs beside the rest.
-    let early = compile(request.options.allow_udp)?;
-    let binary_hash = thread::Builder::new().spawn(move || integrity::binary(&places))?;
+    let (udp, unstaged) = (request.options.allow_udp, request.options.origin.is_none());
+    let around: Option<PathBuf> = unstaged.then(|| request.workspace.to_owned());
+    let aside = move || (compile(udp), around.and_then(|it| Repository::around(&it)), integrity::binary(&places));
+    let aside = thread::Builder::new().spawn(aside)?;
 
     let current_folder = std::env::current_dir().context("cannot find the current folder")?;
     let site = request.options.origin.as_ref().map(|origin| Site::between(origin, request.workspace));
-    let (temp, repository) = (Temp::create()?, site.is_none().then(|| Repository::around(request.workspace)).flatten());
+    let temp = Temp::create()?;
     site.iter().zip(&mut command).for_each(|(site, command)| command.move_into(site, &current_folder));
     let program = command.as_ref().map(|command| current_folder.join(&command.program));
     let (places, workspace) = (request.places, request.workspace);
     let setting =
         Setting { places, workspace, current_folder: &current_folder, temp: &temp.0, program: program.as_deref() };
     let mut profile = Profile::load(request.options, &setting)?;
-    let (filter, compiled) =
-        if profile.policy.network.udp == request.options.allow_udp { early } else { compile(true)? };
     check_enforceable(request, &profile)?;
     // One that cannot be made is a grant of a missing path, which weakens nothing.
     profile.create.iter().for_each(|folder| _ = nix::unistd::mkdir(folder, nix::sys::stat::Mode::S_IRWXU));
@@ -127,7 +125,7 @@ pub fn set_up(request: &Request<'_>, mut command: Option<Command>) -> anyhow::Re
     let real = site.as_ref().map(|site| Profile::load(&unstaged(), &Setting { workspace: &site.origin, ..setting }));
     let real: Option<Profile> = real.transpose()?;
     let settings = exec.as_ref().map(|_| compare_settings(request, real.as_ref().unwrap_or(&profile)));
-    let details = json!({
+    let mut details = json!({
         "version": env!("CARGO_PKG_VERSION"),
         "policy_sha256": profile.hash(&temp.0),
         "reads": if reads == Reads::Kernel { "kernel" } else { "brokered" },
@@ -139,6 +137,9 @@ pub fn set_up(request: &Request<'_>, mut command: Option<Command>) -> anyhow::Re
     let trail = record::open(request, &profile, &folder, exec.is_some())?;
     let (stage, rehearsal) = Stage::set(&mut profile.policy, places, &folder, &temp.0, reads == Reads::Brokered)?;
     let mut layers = landlock::build(kernel, &profile.policy, reads, &folder.path)?;
+    let (early, repository, binary_hash) = aside.join().map_err(|_| anyhow!("cannot compile the filter"))?;
+    let (filter, compiled) = if profile.policy.network.udp == udp { early } else { compile(true) }?;
+    details["binary_blake3"] = binary_hash.context("cannot hash the binary")?.into();
     let session = Arc::new(Session {
         id: folder.record.id.clone(),
         kernel,
@@ -165,7 +166,7 @@ pub fn set_up(request: &Request<'_>, mut command: Option<Command>) -> anyhow::Re
         // Last, so that the paths in flags start at the real current folder.
         std::env::set_current_dir(site.current_folder()).context("cannot enter the copy")?;
     }
-    let start = Start { exec, layers, filter: compiled, signal_mask, broker, stage, recorder, details, binary_hash };
+    let start = Start { exec, layers, filter: compiled, signal_mask, broker, stage, recorder, details };
     Ok((Place { session, folder, store, notable: profile.notable, settings, temp }, start))
 }
 

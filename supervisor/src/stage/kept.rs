@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{anyhow, ensure};
 
 use super::Landing;
 use super::changes::Change;
@@ -13,7 +13,7 @@ use super::pair::Pair;
 use super::shelf::{Recipe, Shelf};
 use super::side::{Print, Side};
 use crate::policy::landing::git_folder;
-use crate::profile::{Options, Profile, Setting};
+use crate::profile::{Options, Profile};
 use crate::report::Changed;
 use crate::session::{self, FAILED, Reporter, Request, say};
 use crate::snapshot::diff::{Blob, Compared, MAX_SHOWN, blob_of};
@@ -25,12 +25,10 @@ const SHOWN: usize = 8;
 
 /// The policy of the real workspace. No grant opens a secret for an apply, since only `--allow` releases a change.
 fn load(places: &Places, workspace: &Path, recipe: &Recipe, read: &[PathBuf]) -> anyhow::Result<Arc<Profile>> {
-    let current_folder: &Path = &std::env::current_dir().context("cannot find the current folder")?;
-    let temp: &Path = &files::real(&std::path::absolute(std::env::temp_dir())?).join("supervise-session");
     let program: Option<&Path> = recipe.program.as_ref().map(Path::new);
     let (profile, shield) = (recipe.profile.clone(), recipe.shields.clone());
     let options = Options { profile, shield, read: read.to_vec(), ..Options::default() };
-    Profile::load(&options, &Setting { places, workspace, current_folder, temp, program }).map(Arc::new)
+    Profile::without_session(&options, places, workspace, program).map(Arc::new)
 }
 
 fn recipe_of(request: &Request<'_>, name: &OsString) -> anyhow::Result<Recipe> {
