@@ -98,7 +98,7 @@ fn the_doctor_names_each_gap_and_its_remedy() {
         scene.plain(old).ok().says("the broker alone").says("remedy: Linux 6.12 adds a second layer");
         let none = scene
             .plain(&format!("{} supervise doctor --json", scene.outer_filter(libc::SYS_landlock_create_ruleset, "38")));
-        assert_eq!(serde_json::from_str::<Value>(&none.exits(1).says("lsm=").stdout).unwrap()["ok"], false);
+        assert_eq!(serde_json::from_str::<Value>(&none.exits(1).says("no Landlock").stdout).unwrap()["ok"], false);
     });
 }
 

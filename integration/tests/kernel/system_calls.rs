@@ -85,7 +85,9 @@ os.kill(0, signal.SIGKILL)";
         let faults = "-e inject=landlock_create_ruleset:retval=2:when=1 -e inject=pidfd_getfd:error=EPERM";
         let ran = scene.plain(&format!("strace -o ~/trace {faults} supervise -- python3 work.py"));
         ran.exits(137).prints("b'hi'\n-15\nrefused\n");
-        assert_eq!(scene.read("../trace").matches("(INJECTED)").count(), 2);
+        for call in ["landlock_create_ruleset", "pidfd_getfd"] {
+            assert!(scene.read("../trace").lines().any(|line| line.starts_with(call) && line.ends_with("(INJECTED)")));
+        }
     });
 }
 

@@ -8,7 +8,7 @@ fn a_fork_loop_is_killed_at_the_limit_and_the_rest_lives() {
     let loops = [
         "for i in {1..40}; do sleep 100 & done; kill $(jobs -p)",
         "exec python3 -Sc 'import os; [os.fork() or os._exit(0) for _ in range(40)]'",
-        "exec python3 -Sc 'import _thread, time; [_thread.start_new_thread(time.sleep, (100,)) for _ in range(40)]'",
+        "exec python3 -Sc 'import _thread, os, time; [_thread.start_new_thread(time.sleep, (100,)) for _ in range(40)]; os._exit(0)'",
     ];
     each_user(|scene| {
         for bounded in loops {
