@@ -28,8 +28,11 @@ def run(top: Path, suite: str, prefix: list[str]) -> Results:
     for folder in [home, work, temp]:
         os.chown(folder, NOBODY, NOBODY)
     command = ["/usr/bin/python3.11", "-m", "test", "--timeout=600", "--junit-xml", f"{work}/results", f"test_{suite}"]
+    # A refused UDP socket breaks the runner of this suite.
+    options: list[str] = [*["--allow-udp"] * (suite == "socket"), "--"] if prefix else []
     ran = subprocess.run(
-        [*prefix, *command],
+        # Newer kernels have no UDP-Lite, and those tests then break the runner.
+        [*prefix, *options, *command, "--ignore", "*UDPLITE*"],
         cwd=work,
         env={"HOME": str(home), "PATH": "/usr/bin:/bin", "LANG": "C.UTF-8"},
         user=NOBODY,
@@ -39,7 +42,7 @@ def run(top: Path, suite: str, prefix: list[str]) -> Results:
         stdin=subprocess.DEVNULL,
         capture_output=True,
     )
-    if not (work / "results").exists():
+    if not (work / "results").exists() or b"<testcase" not in (work / "results").read_bytes():
         sys.exit(f"{prefix} test_{suite} did not finish:\n{(ran.stdout + ran.stderr).decode(errors='replace')[-3000:]}")
     results: Results = {}
     for case in ElementTree.parse(work / "results").iter("testcase"):
@@ -58,7 +61,7 @@ subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 counts: Counter[str] = Counter()
 with tempfile.TemporaryDirectory(dir="/var/cache", prefix="supervise-") as top, ThreadPoolExecutor(4) as pool:
     os.chmod(top, 0o755)
-    supervised: list[str] = [shutil.copy(sys.argv[1], top), "--quiet", "--"]
+    supervised: list[str] = [shutil.copy(sys.argv[1], top), "--quiet"]
     pairs = [[pool.submit(run, Path(top), suite, prefix) for prefix in [[], supervised]] for suite in SUITES]
     for native, ours in ([future.result() for future in pair] for pair in pairs):
         for name in sorted(native.keys() | ours.keys()):

@@ -114,7 +114,7 @@ fn crates() -> Option<Bench> {
         assert!(vendored.status.success(), "{}", String::from_utf8_lossy(&vendored.stderr));
         scene.write(
             "../.cargo/config.toml",
-            String::from_utf8_lossy(&vendored.stdout).replace("\"vendor", "\"work/vendor"),
+            String::from_utf8_lossy(&vendored.stdout).replace("\"vendor\"", "\"work/vendor\""),
         );
     })?;
     bench.environment = bench.scene.lend_rust().into();
@@ -134,6 +134,8 @@ fn claude() -> Option<Bench> {
         ("Grep", json!({"pattern": "after"})),
     ]);
     let url = format!("http://127.0.0.1:{}", model.port);
-    let environment = vec![("ANTHROPIC_API_KEY", DUMMY_KEY.to_owned()), ("ANTHROPIC_BASE_URL", url)];
+    let mut environment = vec![("ANTHROPIC_API_KEY", DUMMY_KEY.to_owned()), ("ANTHROPIC_BASE_URL", url)];
+    // So that it fails at once under a peer that cannot reach the model.
+    environment.push(("CLAUDE_CODE_MAX_RETRIES", "0".to_owned()));
     Some(Bench { scene, environment, port: Some(model.port) })
 }

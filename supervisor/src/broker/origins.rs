@@ -8,7 +8,7 @@ use rustc_hash::FxHashSet;
 
 use crate::sys::fs::{self, FileId, Stat};
 
-const MAX_NAMELESS: usize = 1 << 16;
+const MAX_NAMELESS: usize = 1 << 14;
 
 pub struct Origins {
     made: FxHashSet<FileId>,

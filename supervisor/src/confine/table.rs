@@ -274,6 +274,7 @@ fn processes(mode: Mode) -> Vec<Row> {
             "They would change a process after it was judged.",
         ),
         refuse("mount umount2 pivot_root chroot setns", Errno::EPERM, "They would change what a path means."),
+        refuse("sethostname setdomainname", Errno::EPERM, "They need a capability."),
         trap(
             "kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo",
             Handler::Process,
@@ -334,8 +335,8 @@ fn sockets(mode: Mode) -> Vec<Row> {
             IP_ADD_MEMBERSHIP, IP_DROP_MEMBERSHIP,
         ]),
         (IPPROTO_IPV6, &[
-            IPV6_RECVPKTINFO, IPV6_RECVTCLASS, IPV6_DONTFRAG, IPV6_MULTICAST_IF, IPV6_MULTICAST_HOPS,
-            IPV6_MULTICAST_LOOP, IPV6_ADD_MEMBERSHIP, IPV6_DROP_MEMBERSHIP,
+            IPV6_RECVPKTINFO, IPV6_RECVTCLASS, IPV6_RECVHOPLIMIT, IPV6_DONTFRAG, IPV6_MULTICAST_IF,
+            IPV6_MULTICAST_HOPS, IPV6_MULTICAST_LOOP, IPV6_ADD_MEMBERSHIP, IPV6_DROP_MEMBERSHIP,
         ]),
     ];
     let options = options.into_iter().chain(for_udp.into_iter().filter(|_| mode.udp));

@@ -23,6 +23,8 @@ use crate::{files, paths};
 
 /// Files up to this size go into one pack, at once. A larger one gets a file of its own.
 pub const INLINE_SIZE: u64 = 1 << 20;
+/// How many contents are remembered, to be stored once.
+const MAX_PACKED: usize = 7000;
 const MAX_INDEXES: usize = 256;
 /// A file that a loop rewrites keeps this many versions, and after that one in each [`PAUSE`].
 const CLOSE_VERSIONS: u32 = 8;
@@ -251,6 +253,9 @@ impl Recorder {
         if needed { self.space.take(size) } else { self.space.take_if_free(size) }?;
         let content = Content { store: journal::PACK.to_owned(), offset: self.pack.1, size };
         files::append_whole(&self.pack.0, &mut self.pack.1, bytes)?;
+        if self.packed.len() >= MAX_PACKED {
+            self.packed.clear();
+        }
         self.packed.insert(hash, content.clone());
         Ok(content)
     }
