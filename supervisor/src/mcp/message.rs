@@ -104,7 +104,7 @@ impl Message {
         };
         let [id, method, params, result, error] =
             ["id", "method", "params", "result", "error"].map(|key| members.remove(key));
-        if id.as_ref().is_some_and(|id| !is_id(id) && !(id.is_null() && error.is_some())) {
+        if id.as_ref().is_some_and(|id| !(is_id(id) || id.is_null() && error.is_some())) {
             return Err("its id is neither an integer nor a short string");
         }
         let params = params.filter(|params| !params.is_null()).unwrap_or_else(|| json!({}));

@@ -18,9 +18,11 @@ use crate::state::{Places, Record, SessionFolder};
 use crate::sys::fs::{FileId, open_own};
 use crate::{files, text};
 
+type Plan = (Store, Record, Vec<(Layer, audit::Settings)>);
+
 /// The session is made at its first use, so that nothing is left where nothing happened.
 pub struct Ledger {
-    plan: Option<(Store, Record, Vec<(Layer, audit::Settings)>)>,
+    plan: Option<Plan>,
     pub audit: audit::Options,
     book: Option<Book>,
     author: Author,
