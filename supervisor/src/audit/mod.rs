@@ -21,4 +21,4 @@ pub use event::{END, Entry, Event, Refusal};
 pub use follow::{Follower, read};
 pub use segments::{FILE, last_written, trails_below};
 pub use settings::{Age, Config, Options, Settings, Size};
-pub use trail::Trail;
+pub use trail::{Trail, note};

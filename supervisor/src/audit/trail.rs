@@ -56,8 +56,8 @@ struct Written {
     has_ended: bool,
 }
 
-/// An event of the trail's own.
-fn note(action: &'static str, target: String, details: Option<Value>) -> Entry {
+/// An event of the supervisor's own.
+pub fn note(action: &'static str, target: String, details: Option<Value>) -> Entry {
     let exe: String = text::path(&std::env::current_exe().unwrap_or_default());
     Entry { pid: nix::unistd::getpid().as_raw(), exe, action: action.into(), target, details, ..Entry::default() }
 }

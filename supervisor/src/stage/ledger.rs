@@ -65,7 +65,7 @@ impl Ledger {
             let start = || -> anyhow::Result<(Trail, Recorder)> {
                 let trail = Trail::start(&store.places, &folder, &config, destination)?;
                 let details = json!({"workspace": text::path(&folder.record.workspace), "audit": trail.destination()});
-                trail.record(mark("start", folder.record.command.clone(), details))?;
+                trail.record(audit::note("start", folder.record.command.clone(), Some(details)))?;
                 Ok((trail, Recorder::create(store, &folder)?))
             };
             let (trail, recorder) = start().inspect_err(|_| _ = files::remove_tree(&folder.path))?;
@@ -114,14 +114,8 @@ impl Ledger {
         self.plan = None;
         let Some(Book { store, folder, mut recorder, trail }) = self.book.take() else { return Ok(()) };
         let finished = snapshot::finish(&mut recorder, &store, &folder, true);
-        let last: Entry = mark(audit::END, format!("exit status {status}"), json!({"status": status}));
+        let last: Entry = audit::note(audit::END, format!("exit status {status}"), Some(json!({"status": status})));
         trail.finish(last).iter().for_each(|problem| say(problem));
         finished.and_then(|_| Ok(folder.mark_ended()?)).context("cannot close the snapshots")
     }
-}
-
-fn mark(action: &'static str, target: String, details: serde_json::Value) -> Entry {
-    let exe: String = text::path(&std::env::current_exe().unwrap_or_default());
-    let pid: i32 = nix::unistd::getpid().as_raw();
-    Entry { pid, exe, action: action.into(), target, details: Some(details), ..Entry::default() }
 }
