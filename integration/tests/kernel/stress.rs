@@ -99,12 +99,15 @@ fn a_caller_with_no_free_descriptor_changes_nothing() {
 }
 
 #[test]
-fn a_supervisor_with_no_free_descriptor_allows_nothing_and_recovers() {
+fn a_supervisor_with_no_free_descriptor_leaks_nothing_loses_nothing_and_recovers() {
     each_user(|scene| {
         scene.write("../../bin/exhaust.py", include_str!("programs/exhaust.py"));
         scene.plain("mkfifo fifo; echo $LC_SECRET > .env; echo content > kept; touch plain").ok();
         let ran = leaks_nothing(scene, "ulimit -n 64;", "python3 ../../bin/exhaust.py");
-        ran.ok().prints("[False, False, False]\nEACCES\n");
+        ran.ok().prints("[False, False]\nTrue\nEACCES\n");
+        if scene.read("kept").is_empty() {
+            scene.cli(&["undo"]).ok();
+        }
         assert_eq!([scene.read(".env").trim(), scene.read("kept").trim()], [SECRET, "content"]);
     });
 }

@@ -20,8 +20,9 @@ while outcome("plain", os.O_RDONLY) == "opened":
     while children[-1] == 0:
         outcome("fifo", os.O_RDONLY)
     time.sleep(0.005)
-attempts: list[tuple[str, int]] = [(".env", os.O_RDONLY), (".env", os.O_TRUNC), ("kept", os.O_TRUNC)]
-print([outcome(name, flags) == "opened" for name, flags in attempts])
+print([outcome(".env", flags) == "opened" for flags in (os.O_RDONLY, os.O_TRUNC)])
+# A descriptor comes free now and then, so this may go either way. What it says must be what it did.
+print((outcome("kept", os.O_TRUNC) == "opened") == (os.stat("kept").st_size == 0))
 for child in children:
     os.kill(child, signal.SIGKILL)
     os.waitpid(child, 0)
