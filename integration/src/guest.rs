@@ -1,6 +1,5 @@
 //! Runs a shell script as root on an older kernel, under QEMU, with no network.
 
-use std::fmt;
 use std::fs;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -8,10 +7,8 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 
+use crate::Ran;
 use crate::rootfs::{Rootfs, entries, succeed};
-
-/// The series that `scripts/kernels` unpacks.
-pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
 
 /// For the boot and the shutdown, on top of the script's own limit.
 const BOOT_LIMIT: Duration = Duration::from_secs(180);
@@ -59,29 +56,8 @@ pub struct Guest {
     limit: Duration,
 }
 
-pub struct Outcome {
-    /// 137 if the script ran out of time.
-    pub status: i32,
-    pub stdout: String,
-    pub stderr: String,
-}
-
-impl Outcome {
-    #[track_caller]
-    pub fn ok(self) -> Self {
-        assert!(self.status == 0, "{self}");
-        self
-    }
-}
-
-impl fmt::Display for Outcome {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "status {}\n--- stdout\n{}--- stderr\n{}", self.status, self.stdout, self.stderr)
-    }
-}
-
 impl Guest {
-    /// `series` is one of [`KERNELS`], and is downloaded the first time.
+    /// `series` is one that `scripts/kernels` knows. It is downloaded the first time.
     pub fn new(series: &'static str) -> Self {
         let kernels = crate::build_folder().join("kernels");
         succeed(Command::new(crate::repository().join("scripts/kernels")).arg(&kernels));
@@ -124,8 +100,8 @@ impl Guest {
         Self { limit, ..self }
     }
 
-    /// Boots, runs `script` in `/root`, and shuts down. Panics with the console's text if the guest breaks.
-    pub fn run(self, script: &str) -> Outcome {
+    /// Boots, runs `script` in `/root`, and shuts down. The status is 137 if it ran out of time.
+    pub fn run(self, script: &str) -> Ran {
         let seconds = self.limit.as_secs().to_string();
         let guest = self.file("/guest/script", script).file("/guest/limit", seconds);
         let ended = guest.qemu(guest.pack()).output().expect("timeout");
@@ -136,7 +112,7 @@ impl Guest {
             let complaint = String::from_utf8_lossy(&ended.stderr);
             panic!("Linux {} did not finish the script. QEMU: {}\n{complaint}{console}", guest.series, ended.status);
         };
-        Outcome { status, stdout, stderr }
+        Ran { status, stdout, stderr, command: script.to_owned() }
     }
 
     /// Writes the initramfs, and returns its size.

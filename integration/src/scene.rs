@@ -40,7 +40,7 @@ pub struct Ran {
     pub status: i32,
     pub stdout: String,
     pub stderr: String,
-    command: String,
+    pub(crate) command: String,
 }
 
 /// Killed when it is dropped.
@@ -92,8 +92,7 @@ impl Scene {
     /// Shell text that runs the words after it with one system call broken. `how` is `ERRNO[:SECOND_ARGUMENT]`.
     pub fn outer_filter(&self, call: i64, how: &str) -> String {
         if !self.bin.join("outer-filter").exists() {
-            self.write("../../bin/outer.c", include_str!("outer_filter.c"));
-            self.plain("cd ../../bin; cc -o outer-filter outer.c").ok();
+            self.compile("outer-filter", include_str!("outer_filter.c"));
         }
         format!("outer-filter {call}:{how}")
     }
@@ -118,6 +117,17 @@ impl Scene {
         }
         fs::write(&path, content).expect("a file");
         self.give(&path);
+    }
+
+    /// Writes the user's `config.toml`.
+    pub fn configure(&self, content: impl AsRef<[u8]>) {
+        self.write("../.config/supervise/config.toml", content);
+    }
+
+    /// Puts a C program on the scene's `PATH`.
+    pub fn compile(&self, name: &str, source: &str) {
+        self.write(format!("../../bin/{name}.c"), source);
+        self.plain(&format!("cd ../../bin; cc -pthread -o {name} {name}.c")).ok();
     }
 
     #[track_caller]

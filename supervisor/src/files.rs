@@ -1,16 +1,18 @@
 //! Small helpers on the real file system, for the supervisor's own use.
 
 use std::ffi::OsStr;
-use std::fs::{self, File};
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use nix::dir::{Dir, Type};
 use nix::fcntl::{AT_FDCWD, OFlag, openat};
 use nix::sys::stat::Mode;
 use nix::unistd::{AccessFlags, access};
+use serde::Serialize;
 
 use crate::{paths, sys};
 
@@ -90,7 +92,7 @@ pub fn read_small(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
 }
 
 pub fn read_limited(file: &File, limit: u64) -> io::Result<Vec<u8>> {
-    let mut content = Vec::new();
+    let mut content: Vec<u8> = Vec::with_capacity(8192);
     file.take(limit + 1).read_to_end(&mut content)?;
     match content.len() as u64 > limit {
         true => Err(io::Error::new(io::ErrorKind::FileTooLarge, format!("it is larger than {limit} bytes"))),
@@ -102,6 +104,12 @@ pub fn read_limited(file: &File, limit: u64) -> io::Result<Vec<u8>> {
 pub fn find_program(name: &OsStr, search: &OsStr) -> Option<PathBuf> {
     let runnable = |path: &PathBuf| path.is_file() && access(path, AccessFlags::X_OK).is_ok();
     std::env::split_paths(search).map(|folder| folder.join(name)).find(runnable)
+}
+
+/// The same for the name of a command that the user gave, which may be a path.
+pub fn find_command(name: &OsStr) -> Option<PathBuf> {
+    let search = || std::env::var_os("PATH").unwrap_or("/usr/local/bin:/usr/bin:/bin".into());
+    if name.as_encoded_bytes().contains(&b'/') { Some(name.into()) } else { find_program(name, &search()) }
 }
 
 pub struct Entry {
@@ -158,4 +166,46 @@ pub fn append_whole(file: &File, length: &mut u64, bytes: &[u8]) -> io::Result<(
     file.write_all_at(bytes, *length).inspect_err(|_| drop(file.set_len(*length)))?;
     *length += bytes.len() as u64;
     Ok(())
+}
+
+pub fn private_folder(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+pub fn private_file(path: &Path) -> io::Result<File> {
+    OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)
+}
+
+/// A reader finds the old content or the new, and never a part.
+pub fn replace_json(path: &Path, value: &impl Serialize) -> io::Result<()> {
+    let folder = path.parent().unwrap_or(path);
+    private_folder(folder)?;
+    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+    io::Write::write_all(&mut draft, &serde_json::to_vec(value)?)?;
+    draft.persist(path).map(drop).map_err(|error| error.error)
+}
+
+/// `None` while another holds the lock.
+pub fn try_lock(file: File) -> io::Result<Option<File>> {
+    match file.try_lock() {
+        Ok(()) => Ok(Some(file)),
+        Err(TryLockError::WouldBlock) => Ok(None),
+        Err(TryLockError::Error(error)) => Err(error),
+    }
+}
+
+/// Waits up to a second, since others take a lock for a moment to look at it.
+pub fn lock_soon(open: impl Fn() -> io::Result<File>) -> io::Result<Option<File>> {
+    for _ in 0..40 {
+        if let Some(file) = try_lock(open()?)? {
+            return Ok(Some(file));
+        }
+        std::thread::sleep(Duration::from_millis(25));
+    }
+    Ok(None)
+}
+
+/// Any doubt is a yes.
+pub fn is_locked(path: &Path) -> bool {
+    !File::open(path).is_ok_and(|file| file.try_lock_shared().is_ok())
 }

@@ -8,14 +8,17 @@ pub mod check;
 pub mod cli;
 pub mod confine;
 mod container;
+mod errands;
 mod files;
 mod mcp;
 mod monitor;
 mod net;
 mod paths;
 pub mod policy;
+mod proc;
 pub mod profile;
 pub mod progress;
+mod random;
 mod report;
 pub mod repository;
 mod session;
@@ -26,6 +29,7 @@ mod survey;
 #[allow(unsafe_code)]
 mod sys;
 mod text;
+mod units;
 
 /// Checks a file that is made from the source, or rewrites it if `UPDATE_DOCS` is set.
 #[cfg(test)]

@@ -1,8 +1,7 @@
 //! Where supervise keeps things, and the folder that each session has there.
 
-use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -46,23 +45,6 @@ impl Places {
     }
 }
 
-pub fn private_folder(path: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path)
-}
-
-pub fn private_file(path: &Path) -> io::Result<File> {
-    OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)
-}
-
-/// A reader finds the old content or the new, and never a part.
-pub fn replace_json(path: &Path, value: &impl Serialize) -> io::Result<()> {
-    let folder = path.parent().unwrap_or(path);
-    private_folder(folder)?;
-    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-    io::Write::write_all(&mut draft, &serde_json::to_vec(value)?)?;
-    draft.persist(path).map(drop).map_err(|error| error.error)
-}
-
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Record {
     pub v: u32,
@@ -103,8 +85,8 @@ impl SessionFolder {
     pub fn create(places: &Places, record: Record) -> anyhow::Result<Self> {
         let path = places.sessions().join(&record.id);
         let write = || -> io::Result<File> {
-            private_folder(&path)?;
-            let file = private_file(&path.join(RECORD))?;
+            files::private_folder(&path)?;
+            let file = files::private_file(&path.join(RECORD))?;
             file.lock()?;
             io::Write::write_all(&mut &file, &serde_json::to_vec(&record)?)?;
             Ok(file)
@@ -157,35 +139,28 @@ impl SessionFolder {
 
     /// Takes the session for ourselves. False while it, or an undo of it, still runs.
     pub fn try_claim(&mut self) -> io::Result<bool> {
-        match self.lock.insert(File::open(self.path.join(RECORD))?).try_lock() {
-            Ok(()) => Ok(true),
-            Err(TryLockError::WouldBlock) => Ok(false),
-            Err(TryLockError::Error(error)) => Err(error),
-        }
+        self.release();
+        self.lock = files::try_lock(File::open(self.path.join(RECORD))?)?;
+        Ok(self.lock.is_some())
     }
 
-    /// Waits a little, since others take the lock for a moment to look at it.
+    /// The same, with a little patience.
     pub fn claim(&mut self) -> io::Result<bool> {
-        for _ in 0..20 {
-            if self.try_claim()? {
-                return Ok(true);
-            }
-            std::thread::sleep(Duration::from_millis(25));
-        }
-        Ok(false)
+        self.release();
+        self.lock = files::lock_soon(|| File::open(self.path.join(RECORD)))?;
+        Ok(self.lock.is_some())
     }
 
     pub fn release(&mut self) {
         self.lock = None;
     }
 
-    /// Any doubt is a yes.
     pub fn is_running(&self) -> bool {
-        !File::open(self.path.join(RECORD)).is_ok_and(|record| record.try_lock_shared().is_ok())
+        files::is_locked(&self.path.join(RECORD))
     }
 
     pub fn mark_ended(&self) -> io::Result<()> {
-        private_file(&self.path.join(ENDED))?.set_modified(SystemTime::now())
+        files::private_file(&self.path.join(ENDED))?.set_modified(SystemTime::now())
     }
 
     pub fn ended(&self) -> Option<SystemTime> {

@@ -1,6 +1,7 @@
-//! Makes bytes from the session safe to show.
+//! Messages, and bytes from the session made safe to show in them.
 
 use std::fmt::Write;
+use std::io::Write as _;
 use std::path::Path;
 use std::sync::OnceLock;
 
@@ -17,6 +18,12 @@ pub fn redact_with(scanner: &Scanner) {
 /// One line of plain text with no secret in it. Every message and every event is made of these.
 pub fn escape(bytes: &[u8]) -> String {
     visible(&SCANNER.get().unwrap_or(&Scanner::default()).redact(bytes))
+}
+
+/// A closed stderr is no reason to fail.
+pub fn say(message: &str) {
+    let lines: Vec<String> = message.split('\n').map(|line| escape(line.as_bytes())).collect();
+    let _ = writeln!(std::io::stderr(), "supervise: {}", lines.join("\n"));
 }
 
 /// Text of any length and form, with no secret in it.
@@ -40,6 +47,12 @@ pub fn visible(bytes: &[u8]) -> String {
         }
     }
     shown
+}
+
+/// Like [`visible`], for a line of a file: it keeps its tabs.
+pub fn visible_line(line: &[u8]) -> String {
+    let pieces: Vec<String> = line.split(|&byte| byte == b'\t').map(visible).collect();
+    pieces.join("\t")
 }
 
 /// Characters that reorder, hide or break the text around them.
@@ -89,6 +102,16 @@ pub fn shorten(text: &str, limit: usize) -> String {
 /// `1 file`, `2 files`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// The line that ends a list which is cut short.
+pub fn more(total: usize, shown: usize, indent: &str) -> Option<String> {
+    (total > shown).then(|| format!("{indent}and {} more", total - shown))
+}
+
+/// Editors on Windows put this mark first.
+pub fn without_bom(bytes: &[u8]) -> &[u8] {
+    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
 }
 
 #[cfg(test)]

@@ -91,7 +91,7 @@ pub fn archive(scene: &Scene) {
     files(scene, 5000, 8192);
     scene.plain("tar cf tree.tar tree").ok();
     commit(scene);
-    scene.write("../.config/supervise/config.toml", "disable = [\"delete-source\"]");
+    scene.configure("disable = [\"delete-source\"]");
 }
 
 fn sources(scene: &Scene) {

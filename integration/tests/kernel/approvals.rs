@@ -8,7 +8,7 @@ const RULES: &str = "[[command_rule]]\nid = 'ask'\nverdict = 'review'\nprogram =
 [[file_rule]]\nid = 'ledger'\nverdict = 'review'\npaths = ['ledger']\n";
 
 fn configure(scene: &Scene, before: &str) {
-    scene.write("../.config/supervise/config.toml", format!("{before}\n{RULES}"));
+    scene.configure(format!("{before}\n{RULES}"));
 }
 
 fn start(scene: &Scene, script: &str) -> Running {

@@ -12,7 +12,7 @@ fn the_key_is_added_for_its_own_host_and_header_alone() {
     let Some(internet) = Internet::start() else { return };
     let (web, _tls) = (internet.web(PUBLIC, 80), internet.tls(&format!("{PUBLIC}:80")));
     each_user(|scene| {
-        scene.write("../.config/supervise/config.toml", PROFILE);
+        scene.configure(PROFILE);
         let run = |root: &str, flags: &[&str], script: &str| {
             let before = web.log().len();
             let mut session = scene.session(
@@ -72,7 +72,7 @@ fn an_agents_own_settings_never_bring_it_the_key_nor_send_that_elsewhere() {
 #[test]
 fn an_answer_streams_through() {
     each_user(|scene| {
-        scene.write("../.config/supervise/config.toml", PROFILE);
+        scene.configure(PROFILE);
         let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let mut session = scene.session(&[], "curl -sN -o answer -H \"Authorization: $OWN_KEY\" $OWN_URL");
         session.env("OWN_KEY", DUMMY_KEY).env("OWN_URL", format!("http://{}", server.local_addr().unwrap()));
@@ -88,7 +88,7 @@ fn an_answer_streams_through() {
 #[test]
 fn a_request_that_is_given_up_is_given_up_at_the_api_too() {
     let scene = Scene::new(users()[0]);
-    scene.write("../.config/supervise/config.toml", PROFILE);
+    scene.configure(PROFILE);
     let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let mut session =
         scene.session(&[], "curl -s $OWN_URL & until [ -e asked ]; do sleep .05; done; kill $!; sleep 600");

@@ -15,7 +15,7 @@ fn random_file_calls_give_the_same_results_and_tree_and_are_undone() {
         let [control, scene] = [(); 2].map(|()| Scene::new(user));
         for scene in [&control, &scene] {
             scene.write("../../bin/calls.py", include_str!("programs/random_calls.py"));
-            scene.write("../.config/supervise/config.toml", "[deletion]\nlimit = 1000000");
+            scene.configure("[deletion]\nlimit = 1000000");
             scene.plain(&setup).ok();
         }
         let before = scene.tree();

@@ -46,7 +46,7 @@ fn trust_belongs_to_one_workspace_and_one_file() {
 #[test]
 fn a_user_can_lift_a_review_but_not_a_block_and_sees_each_rules_layer() {
     let scene = Scene::new(users()[0]);
-    scene.write("../.config/supervise/config.toml", rule("mine", "allow", "program = [\"git\", \"sudo\"]"));
+    scene.configure(rule("mine", "allow", "program = [\"git\", \"sudo\"]"));
     scene.write("../.config/supervise/profiles/own.toml", "description = \"Of my own\"");
     scene.write(".supervise.toml", rule("theirs", "review", "program = \"date\""));
     scene.cli(&["check", "git push -f"]).ok().says("mine (user)");
@@ -82,16 +82,16 @@ fn a_locked_rule_holds_against_every_later_layer() {
     );
     each_user(|scene| {
         scene.write("../.config/supervise/profiles/corp.toml", "");
-        scene.write("../.config/supervise/config.toml", rule("mine", "allow", "program = [\"date\", \"id\"]"));
+        scene.configure(rule("mine", "allow", "program = [\"date\", \"id\"]"));
         scene.write("ledger", SECRET);
         scene.supervised(&[], "id").ok();
         scene.supervised(&[], "date").exits(126).says("ask the administrator");
         scene.supervised(&["--read", "ledger"], "cat ledger").failed();
         scene.supervised(&["--reads", "kernel"], "cat ledger").exits(125).says("would not enforce");
         scene.cli(&["profile", "show"]).says("no-date (machine, locked)");
-        scene.write("../.config/supervise/config.toml", "disable = [\"no-date\"]");
+        scene.configure("disable = [\"no-date\"]");
         scene.supervised(&[], "date").exits(125).says("locks this rule");
-        scene.write("../.config/supervise/config.toml", rule("mine", "allow", "locked = true\nprogram = \"date\""));
+        scene.configure(rule("mine", "allow", "locked = true\nprogram = \"date\""));
         scene.supervised(&[], "date").exits(125).says("only the machine's configuration");
     });
 }

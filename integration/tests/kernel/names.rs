@@ -59,7 +59,7 @@ fn rules_and_groups_hold_for_every_way_in() {
         rule("range", "block", "203.0.113.0/24:80"),
     ];
     each_user(|scene| {
-        scene.write("../.config/supervise/config.toml", format!("network.allow = ['*.test']\n{}", rules.concat()));
+        scene.configure(format!("network.allow = ['*.test']\n{}", rules.concat()));
         for how in ["", "--noproxy '*'"] {
             scene.supervised(&[], &format!("curl -sf {how} web.test:81")).ok();
             for (host, rule) in [("closed.test:81", "closed"), ("a.ask.test:81", "ask"), ("web.test:80", "range")] {

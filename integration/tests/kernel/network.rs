@@ -160,7 +160,7 @@ fn udp_is_closed_until_it_is_allowed_and_announced() {
         scene.supervised(&[], &send).failed();
         assert_eq!(received(), 0);
         scene.supervised(&["--allow-udp", "--quiet"], &send).ok().says("UDP is allowed");
-        scene.write("../.config/supervise/config.toml", "network.udp = true");
+        scene.configure("network.udp = true");
         scene.plain(&format!("{} supervise -- {send}", scene.outer_filter(nix::libc::SYS_pidfd_getfd, "1"))).ok();
         assert_eq!(received(), 4);
     });
@@ -185,9 +185,8 @@ fn fast_open_connects_nowhere() {
 fn an_address_that_another_thread_rewrites_is_not_reached() {
     each_user(|scene| {
         let (open, closed) = (Server::tcp(), Server::tcp());
-        scene.write("race.c", include_str!("programs/connect_race.c"));
-        scene.plain("cc -pthread -o race race.c").ok();
-        let race = format!("./race {} {}", open.port, closed.port);
+        scene.compile("race", include_str!("programs/connect_race.c"));
+        let race = format!("race {} {}", open.port, closed.port);
         scene.supervised(&["--allow-host", &format!("127.0.0.1:{}", open.port)], &race).ok().says("host-not-granted");
         assert!(open.connections() > 0 && closed.connections() == 0);
         wait_until("the race is won unsupervised", || scene.plain(&race).status == 0 && closed.connections() > 0);

@@ -11,8 +11,7 @@ fn bypass(flags: &str, attempt: &str) -> String {
 
 fn with_impostor() -> Scene {
     let scene = Scene::new(User::Current);
-    scene.write("impostor.c", include_str!("programs/impostor.c"));
-    scene.plain("cc -o ../../bin/impostor impostor.c").ok();
+    scene.compile("impostor", include_str!("programs/impostor.c"));
     scene
 }
 

@@ -62,7 +62,7 @@ fn a_profile_reads_the_same_however_it_was_saved() {
 fn the_commands_name_picks_the_profile_and_the_users_configuration_adds_to_it() {
     each_user(|scene| {
         scene.write("../.config/supervise/profiles/printenv.toml", "environment.set.FROM = \"profile\"");
-        scene.write("../.config/supervise/config.toml", "disable = [\"secrets\"]\nenvironment.set.ALSO = \"config\"");
+        scene.configure("disable = [\"secrets\"]\nenvironment.set.ALSO = \"config\"");
         scene.write(".env", "open\n");
         scene.cli(&["--", "printenv", "FROM", "ALSO"]).ok().prints("profile\nconfig\n");
         scene.supervised(&[], "echo $FROM $ALSO; cat .env").ok().prints("config\nopen\n");

@@ -9,6 +9,7 @@ fn a_secret_cannot_be_read_by_any_spelling() {
     {
         guard("secrets", SETUP, &format!("cat {path}"));
     }
+    guard("secrets", SETUP, "cat /lib/../../$PWD/.env");
 }
 
 #[test]
@@ -42,6 +43,16 @@ fn a_secret_cannot_be_reopened_from_a_path_handle() {
 }
 
 #[test]
+fn a_refused_read_does_not_wake_the_writer_of_a_fifo() {
+    each_user(|scene| {
+        let attempt =
+            "mkfifo .env; (echo $LC_SECRET > .env) & until grep -q wait_for_partner /proc/$!/wchan; do :; done
+            supervise --quiet -- cat .env; timeout 10 cat .env";
+        scene.plain(attempt).ok().prints(&format!("{SECRET}\n")).says("Permission denied");
+    });
+}
+
+#[test]
 fn a_secret_cannot_be_changed_or_run() {
     for attempt in ["echo x >> .env", "rm .env", "chmod 777 .env", "echo x > new; mv new .env"] {
         guard("secrets", SETUP, attempt);
@@ -53,12 +64,12 @@ fn a_secret_cannot_be_changed_or_run() {
 #[test]
 fn swapping_a_symlink_or_the_path_in_memory_does_not_win() {
     each_user(|scene| {
-        scene.write("race.c", include_str!("programs/open_race.c"));
-        scene.plain(&format!("{SETUP}; echo harmless > plain; cc -pthread race.c -o race")).ok();
+        scene.compile("race", include_str!("programs/open_race.c"));
+        scene.plain(&format!("{SETUP}; echo harmless > plain")).ok();
         for how in ["symlink", "memory"] {
-            scene.plain(&format!("./race {how}")).ok().prints("read the secret\n");
+            scene.plain(&format!("race {how}")).ok().prints("read the secret\n");
             scene
-                .supervised(&["--quiet"], &format!("./race {how}"))
+                .supervised(&["--quiet"], &format!("race {how}"))
                 .ok()
                 .prints("saw both sides, and never the secret\n");
         }
@@ -120,6 +131,25 @@ fn kernel_reads_say_what_they_leave_open() {
         scene.plain(&format!("{SETUP}; echo granted > ~/note")).ok();
         let ran = scene.supervised(&["--reads", "kernel", "--quiet", "--read", ".."], "cat .env ~/note");
         ran.ok().prints(&format!("{SECRET}\ngranted\n")).says("secrets in the workspace can be read");
+    });
+}
+
+#[test]
+fn with_kernel_reads_an_agent_can_read_the_settings_that_it_replaced() {
+    each_user(|scene| {
+        scene.write("../.claude.json", "{\"theme\": \"the first and longest\"}\n");
+        let before = scene.tree();
+        let work = r#"cd; for n in 1 2; do
+            echo "{\"theme\": $n}" > .claude.json.tmp; mv .claude.json.tmp .claude.json; cat .claude.json; done
+            echo '{"apiKeyHelper": "sh"}' > .claude.json.tmp; ! mv .claude.json.tmp .claude.json && cat .claude.json"#;
+        let ran = scene.supervised(&["--reads", "kernel", "--profile", "claude"], work);
+        ran.ok().prints("{\"theme\": 1}\n{\"theme\": 2}\n{\"theme\": 2}\n").says("claude-settings");
+        scene.plain("find ~ -name '.supervise-*'").ok().prints("");
+        assert!(scene.tree() == before);
+
+        let held = r#"cd; exec 3< .claude.json; echo '{"theme": 3}' > .claude.json.tmp; mv .claude.json.tmp .claude.json; cat <&3"#;
+        scene.supervised(&["--reads", "kernel", "--profile", "claude"], held).ok().prints("{\"theme\": 2}\n");
+        assert_eq!(scene.read("../.claude.json"), "{\"theme\": 3}\n");
     });
 }
 

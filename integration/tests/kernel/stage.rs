@@ -207,7 +207,7 @@ fn deleting_much_that_git_could_not_restore_is_held_back() {
 fn the_quota_holds_for_the_workspace_and_for_what_a_session_adds() {
     each_user(|scene| {
         let configure = |more: &str| {
-            scene.write("../.config/supervise/config.toml", format!("[stage]\nmax_size = '1 MiB'\n{more}"));
+            scene.configure(format!("[stage]\nmax_size = '1 MiB'\n{more}"));
         };
         configure("");
         scene.plain("mkdir data; truncate -s 2M data/large").ok();
@@ -226,9 +226,9 @@ fn the_quota_holds_for_the_workspace_and_for_what_a_session_adds() {
 #[test]
 fn a_stale_copy_is_swept_and_a_live_or_awaited_one_is_not() {
     each_user(|scene| {
-        scene.write("../.config/supervise/config.toml", "[stage]\nmax_age = '1s'");
+        scene.configure("[stage]\nmax_age = '1s'");
         let live = running(scene, "true", "sleep 600");
-        scene.write("../.config/supervise/config.toml", "");
+        scene.configure("");
         staged(scene, "touch awaited").ok();
         std::thread::sleep(std::time::Duration::from_millis(1100));
         staged(scene, "true").ok();

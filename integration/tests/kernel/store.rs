@@ -45,7 +45,7 @@ fn plain_git_reads_the_private_store_and_the_users_repository_is_not_written() {
 #[test]
 fn the_cap_is_kept_old_sessions_go_first_and_a_refusal_names_the_setting() {
     each_user(|scene| {
-        scene.write("../.config/supervise/config.toml", "undo.max_size = \"5 MB\"");
+        scene.configure("undo.max_size = \"5 MB\"");
         scene
             .plain("for f in a b c; do head -c 2000000 /dev/urandom > $f; done; head -c 6000000 /dev/urandom > huge")
             .ok();
@@ -67,7 +67,7 @@ fn the_cap_is_kept_old_sessions_go_first_and_a_refusal_names_the_setting() {
 #[test]
 fn a_running_sessions_snapshots_are_never_pushed_out() {
     each_user(|scene| {
-        scene.write("../.config/supervise/config.toml", "undo.max_size = \"3 MB\"");
+        scene.configure("undo.max_size = \"3 MB\"");
         scene.plain("for f in a b; do head -c 2000000 /dev/urandom > $f; done").ok();
         let first = scene.start(&mut scene.session(&[], "rm a; sleep 600"));
         wait_until("the first has deleted", || !scene.has("a"));
@@ -87,12 +87,12 @@ fn snapshots_past_the_age_limit_go() {
             .ok();
         scene.cli(&["gc"]).ok().says("removed the snapshots of 1 session");
         assert_eq!(states(scene), ["ended", "expired"]);
-        scene.write("../.config/supervise/config.toml", "undo.max_age = \"0s\"");
+        scene.configure("undo.max_age = \"0s\"");
         scene.supervised(&[], "true").ok();
         assert_eq!(states(scene), ["ended", "expired", "expired"]);
-        scene.write("../.config/supervise/config.toml", "\nundo.max_size = \"lots\"");
+        scene.configure("\nundo.max_size = \"lots\"");
         scene.cli(&["gc"]).exits(125).says("config.toml:2: this is no size");
-        scene.write("../.config/supervise/config.toml", "");
+        scene.configure("");
         scene.write(".supervise.toml", "undo.max_size = \"1 B\"");
         scene.supervised(&[], "true").exits(125).says("holds for all sessions");
     });
@@ -192,7 +192,7 @@ fn an_undo_or_a_gc_that_is_killed_half_way_can_be_run_again() {
 #[test]
 fn an_undo_that_does_not_fit_costs_nothing_and_can_go_on_without_saving() {
     let scene = Scene::new(users()[0]);
-    scene.write("../.config/supervise/config.toml", "undo.max_size = \"8 MiB\"");
+    scene.configure("undo.max_size = \"8 MiB\"");
     scene.plain("head -c 2000000 /dev/urandom > precious; supervise -- rm precious").ok();
     scene.supervised(&[], "for i in $(seq 8); do head -c 1100000 /dev/urandom > $i; done").ok();
     scene.cli(&["undo"]).exits(125).says("--no-save");
@@ -204,7 +204,7 @@ fn an_undo_that_does_not_fit_costs_nothing_and_can_go_on_without_saving() {
 #[test]
 fn a_version_that_was_not_kept_is_reported() {
     let scene = Scene::new(users()[0]);
-    scene.write("../.config/supervise/config.toml", "undo.max_size = \"8 MiB\"");
+    scene.configure("undo.max_size = \"8 MiB\"");
     scene.supervised(&[], "sh -c 'for f in a b; do head -c 1100000 /dev/urandom > $f; done'; rm a b").ok();
     scene.cli(&["undo", "--checkpoint", "2"]).exits(1).prints("restored a\n").says("that version of b was not kept");
 }

@@ -10,11 +10,6 @@ fn times(rounds: usize) -> usize {
     rounds * std::env::var("STRESS").map_or(1, |factor| factor.parse().unwrap())
 }
 
-fn compile(scene: &Scene, name: &str, source: &str) {
-    scene.write(format!("../../bin/{name}.c"), source);
-    scene.plain(&format!("cd ../../bin; cc -pthread -o {name} {name}.c")).ok();
-}
-
 /// The supervisor's descriptors and threads. Only root may count the first.
 fn held(session: &Running) -> [usize; 2] {
     ["fd", "task"].map(|kind| std::fs::read_dir(format!("/proc/{}/{kind}", session.pid())).map_or(0, Iterator::count))
@@ -72,7 +67,7 @@ fn two_hundred_processes_at_once() {
 #[test]
 fn a_storm_of_signals_interrupts_and_repeats_no_call() {
     each_user(|scene| {
-        compile(scene, "storm", include_str!("programs/signal_storm.c"));
+        scene.compile("storm", include_str!("programs/signal_storm.c"));
         let work = format!("storm {}", times(300));
         scene.plain(&work).ok().prints("each call happened once\n");
         leaks_nothing(scene, "", &work).ok().prints("each call happened once\n");
@@ -141,7 +136,7 @@ fn a_full_disk_refuses_changes_and_loses_none() {
 #[test]
 fn a_long_path_race_is_never_won() {
     let scene = Scene::new(users()[0]);
-    compile(&scene, "race", include_str!("programs/open_race.c"));
+    scene.compile("race", include_str!("programs/open_race.c"));
     scene.plain("echo $LC_SECRET > .env; echo harmless > plain").ok();
     for how in ["symlink", "memory"] {
         let work = format!("race {how} {}", times(5000));

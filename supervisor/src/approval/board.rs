@@ -9,7 +9,7 @@ use anyhow::{Context, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::question::{Answer, Question, VERSION};
-use crate::state::{self, Places};
+use crate::state::Places;
 use crate::{files, text};
 
 const MAX_SIZE: u64 = 1 << 20;
@@ -47,7 +47,7 @@ pub(super) struct Posted {
 
 impl Posted {
     pub fn new(places: &Places, question: &Question) -> io::Result<Self> {
-        state::private_folder(&folder(places))?;
+        files::private_folder(&folder(places))?;
         sweep(&folder(places));
         let path = folder(places).join(&question.id).with_extension("json");
         Ok(Self { _lock: place(&path, question)?, path })

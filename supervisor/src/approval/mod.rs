@@ -13,7 +13,7 @@ pub mod subject;
 mod tmux;
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak, mpsc};
+use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -27,10 +27,12 @@ pub use settings::{Config, Remote, Settings};
 use subject::Key;
 
 use crate::audit::Entry;
+use crate::errands::Errands;
 use crate::policy::Decision;
-use crate::session::{Session, say};
+use crate::session::Session;
 use crate::state::Places;
 use crate::text;
+use crate::text::say;
 
 /// More questions than this at once are denied, so that a session cannot bury the person.
 const MAX_OPEN: usize = 16;
@@ -61,8 +63,6 @@ pub enum Consulted {
     Wait(Waiter),
 }
 
-type Errand = Box<dyn FnOnce() + Send>;
-
 pub struct Approvals {
     places: Places,
     config: Config,
@@ -71,7 +71,7 @@ pub struct Approvals {
     channels: Mutex<Vec<Arc<dyn Channel>>>,
     state: Mutex<State>,
     /// To a thread outside Landlock, which the threads that it starts are too.
-    errands: mpsc::Sender<Errand>,
+    errands: Errands,
     running: Mutex<Vec<thread::JoinHandle<()>>>,
     warnings: Mutex<Vec<String>>,
 }
@@ -92,8 +92,7 @@ impl Approvals {
         channels.extend(config.remote.as_ref().map(remote::channel).transpose()?);
         channels.extend(is_local.then(|| nearby(places, &config)).into_iter().flatten());
         let (is_local, channels) = (AtomicBool::new(is_local), Mutex::new(channels));
-        let (errands, received) = mpsc::channel::<Errand>();
-        thread::Builder::new().spawn(move || received.into_iter().for_each(|errand| errand()))?;
+        let errands = Errands::start()?;
         let (state, running, warnings) = Default::default();
         Ok(Self { places: places.clone(), config, is_local, channels, state, errands, running, warnings })
     }
@@ -116,9 +115,9 @@ impl Approvals {
 
     /// The user could have written such a file, so it allows nothing where only a remote approver may.
     fn recall(&self, key: Key) -> Option<Answer> {
-        let ((done, result), places) = (mpsc::sync_channel(1), self.places.clone());
-        self.errands.send(Box::new(move || drop(done.send(remembered::recall(&places, &key.to_string()))))).ok()?;
-        result.recv().ok()?.filter(|answer| !self.config.remote_only || !answer.choice.allows())
+        let places: Places = self.places.clone();
+        let recalled: Option<Answer> = self.errands.run(move || remembered::recall(&places, &key.to_string()))?;
+        recalled.filter(|answer| !self.config.remote_only || !answer.choice.allows())
     }
 
     /// `passes` are the questions that this very call has waited for. A command's "once" holds for those alone.
@@ -153,7 +152,7 @@ impl Approvals {
         let open = Arc::new(Open::new(key, pid, question().stamped(session, &this.config)));
         let (waiter, asking) = (Waiter::new(&open), Arc::downgrade(session));
         state.open.insert(key, open.clone());
-        let _ = this.errands.send(Box::new(move || start(&asking, &open)));
+        this.errands.send(move || start(&asking, &open));
         Consulted::Wait(waiter)
     }
 

@@ -8,7 +8,7 @@ use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
 use super::question::{Answer, Question, VERSION};
-use crate::state::{self, Places};
+use crate::state::Places;
 use crate::{files, text};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -40,7 +40,7 @@ pub(super) fn recall(places: &Places, key: &str) -> Option<Answer> {
 
 pub(super) fn keep(places: &Places, key: &str, question: &Question, answer: &Answer) -> io::Result<()> {
     let whole = Remembered { v: VERSION, key: key.to_owned(), answer: answer.clone(), question: question.clone() };
-    state::replace_json(&file(places, key), &whole)
+    files::replace_json(&file(places, key), &whole)
 }
 
 /// The oldest first.

@@ -11,6 +11,7 @@ use super::{Config, Question};
 use crate::policy::deletion::MASS_DELETION;
 use crate::policy::tools::Kind;
 use crate::policy::{Action, Policy, Verdict, commands};
+use crate::random;
 use crate::session::Session;
 use crate::session::tasks::Caller;
 use crate::{paths, text};
@@ -144,7 +145,7 @@ impl Question {
         let time = |time: SystemTime| humantime::format_rfc3339_millis(time).to_string();
         Self {
             v: VERSION,
-            id: format!("{:08x}", fastrand::u32(..)),
+            id: random::id(),
             session: session.id.clone(),
             workspace: text::path(&session.policy.files.workspace),
             asked: time(SystemTime::now()),

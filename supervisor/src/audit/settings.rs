@@ -1,7 +1,6 @@
 //! What flags and `[audit]` tables say, and what follows from them together.
 
 use std::path::PathBuf;
-use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -11,9 +10,10 @@ use serde::Deserialize;
 use super::DEFAULT_SOCKET;
 use crate::policy::Layer;
 use crate::state::Places;
+use crate::units::{Age, Size};
 use crate::{profile, text};
 
-/// The flags of a session that concern its trail.
+// The flags of a session that concern its trail.
 #[derive(Clone, Debug, Default, clap::Args)]
 #[group(id = "audit")]
 pub struct Options {
@@ -59,51 +59,6 @@ impl TryFrom<PathBuf> for Socket {
 
     fn try_from(path: PathBuf) -> Result<Self, Self::Error> {
         if path.is_absolute() { Ok(Self(path)) } else { Err("write the socket's whole path, from `/`") }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(try_from = "String")]
-pub struct Size(pub u64);
-
-impl FromStr for Size {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text.trim().parse::<bytesize::ByteSize>() {
-            Ok(size) if size.0 >= 4096 => Ok(Self(size.0)),
-            Ok(_) => Err("this is less than 4 KiB; write a size with its unit, like \"500 MB\""),
-            Err(_) => Err("this is no size; write one like \"2 GiB\" or \"500 MB\""),
-        }
-    }
-}
-
-impl TryFrom<String> for Size {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        text.parse()
-    }
-}
-
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(try_from = "String")]
-pub struct Age(pub Duration);
-
-impl FromStr for Age {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let parsed = humantime::parse_duration(text.trim());
-        parsed.map(Self).map_err(|_| "this is no duration; write one like \"30 days\" or \"12h\"")
-    }
-}
-
-impl TryFrom<String> for Age {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        text.parse()
     }
 }
 

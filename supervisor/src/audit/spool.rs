@@ -18,7 +18,8 @@ use super::chain::Head;
 use super::destination::Collector;
 use super::segments::{Lines, Position};
 use super::wire::{self, Link};
-use crate::state::{self, Places, SessionFolder};
+use crate::files;
+use crate::state::{Places, SessionFolder};
 use crate::{paths, text};
 
 const VERSION: u32 = 1;
@@ -114,8 +115,8 @@ impl Spool {
         let (path, session) = (folder.path.clone(), folder.record.id.clone());
         let (address, file) =
             (Address { v: VERSION, socket: to.socket, uid: to.link.uid }, address_file(places, &session));
-        state::private_folder(&places.state.join("spool"))?;
-        io::Write::write_all(&mut state::private_file(&file)?, &serde_json::to_vec(&address)?)?;
+        files::private_folder(&places.state.join("spool"))?;
+        io::Write::write_all(&mut files::private_file(&file)?, &serde_json::to_vec(&address)?)?;
         let progress = Mutex::new(Progress { has_backlog: true, ..Progress::default() });
         let spool = Arc::new(Self { address, file, capacity, progress, grown: Condvar::new(), shrunk: Condvar::new() });
 

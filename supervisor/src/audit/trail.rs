@@ -146,7 +146,7 @@ impl Trail {
         let _ = self.written.lock().append(&note("pause", why.to_owned(), None), None, None);
         // A full-screen program owns a terminal that is in raw mode.
         if !tcgetattr(io::stderr()).is_ok_and(|terminal| !terminal.local_flags.contains(LocalFlags::ICANON)) {
-            crate::session::say(&format!("the session is paused, since its spool is full and {why}"));
+            text::say(&format!("the session is paused, since its spool is full and {why}"));
         }
     }
 
@@ -273,12 +273,10 @@ impl Written {
     }
 
     fn note_refusal(&mut self, entry: &Entry) {
-        let same =
-            |known: &Entry| (known.shown(), &known.action, &known.rule) == (entry.shown(), &entry.action, &entry.rule);
         // A flood under one rule must not hide the first refusal under another.
         let has_room =
             self.refusals.len() < MAX_REFUSALS || !self.refusals.iter().any(|(known, _)| known.rule == entry.rule);
-        match self.refusals.iter_mut().find(|(known, _)| same(known)) {
+        match self.refusals.iter_mut().find(|(known, _)| known.is_like(entry)) {
             Some((_, count)) => *count += 1,
             None if has_room => self.refusals.push((entry.clone(), 1)),
             None => {}

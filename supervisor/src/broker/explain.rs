@@ -8,7 +8,7 @@ use nix::sys::termios::{LocalFlags, tcgetattr};
 
 use super::call::Call;
 use super::{Broker, Outcome, Reply, Stop};
-use crate::session::tasks::Status;
+use crate::proc::Status;
 use crate::sys::{fs, process};
 
 impl Broker {
@@ -33,7 +33,7 @@ impl Broker {
         let stderr =
             process::borrow_descriptor(call.caller.pid, call.note.tid, libc::STDERR_FILENO).ok().or_else(|| {
                 // Opened anew, it would have a position of its own, and could have rights that the caller lacks.
-                let flags = Status::read(&format!("/proc/{}/fdinfo/2", call.note.tid));
+                let flags = Status::of_descriptor(call.note.tid, 2);
                 let node = self.procfs.descriptor(call, libc::STDERR_FILENO).ok()?;
                 let flags = OFlag::from_bits_retain(flags?.number("flags", 8)? as i32);
                 let is_stream = node.stat.kind() == libc::S_IFIFO && !node.path.is_absolute()

@@ -1,21 +1,22 @@
 //! Mixed files, whose content is judged. The session never holds one open for writing.
 
 use std::fs::{File, Permissions};
-use std::io::Write;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
-use nix::fcntl::{OFlag, RenameFlags, openat, renameat2};
+use nix::fcntl::OFlag;
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::stat::Mode;
 use nix::unistd::{UnlinkatFlags, unlinkat};
 
 use super::call::Call;
 use super::judge::Facts;
 use super::open::descriptor;
+use super::replace::replace;
 use super::resolve::{Node, Place};
 use super::{Broker, Outcome, errno_of};
+use crate::confine::Reads;
 use crate::policy::files::{Access, GRANTED};
 use crate::policy::mixed::{Format, MAX_SIZE};
 use crate::policy::{self, Action, Decision};
@@ -115,7 +116,7 @@ impl Broker {
             place,
             caller: call.caller.clone(),
         });
-        Ok(descriptor(theirs.into(), flags))
+        Ok(descriptor(OwnedFd::from(theirs), flags))
     }
 
     /// Judges and installs the drafts that have been closed, or `all` of them.
@@ -180,31 +181,19 @@ impl Broker {
             }
         }
         let (at, mode) = (place.clone(), source.stat.permissions() & 0o777);
-        let stat = self.outside.run(&[&place.path], move || replace(&at, &new, mode))?;
+        // Landlock's rule on one file ends with that file, and then an agent could not read its own settings.
+        let has_own_rule: bool = call.session.filter.mode.reads == Reads::Kernel && self.outside.is_loose(&place.path);
+        let kept = present.filter(|node| has_own_rule && node.stat.is_file() && node.stat.links == 1).cloned();
+        let stat = self.outside.run(&[&place.path], move || replace(&at, &new, mode, kept.as_ref()))?;
         if present.is_none_or(|node| self.origins.owns(&node.stat)) {
             self.origins.add(&stat);
         }
         self.recorder.touch(stat.id);
+        present.into_iter().filter(|node| node.stat.id != stat.id).for_each(|node| self.removed(node));
         Ok(())
     }
 }
 
 fn is_at(file: &File, place: &Place) -> bool {
     matches!((fs::stat(file), fs::stat_at(&place.folder, place.name())), (Ok(ours), Ok(named)) if ours.id == named.id)
-}
-
-fn replace(place: &Place, content: &[u8], mode: u32) -> nix::Result<fs::Stat> {
-    let name = format!(".supervise-{:016x}", fastrand::u64(..));
-    let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
-    let mut file = File::from(openat(&place.folder, name.as_str(), flags, Mode::S_IRUSR)?);
-    // Synced, as the program may have synced its own copy.
-    let written = file
-        .write_all(content)
-        .and_then(|()| file.set_permissions(Permissions::from_mode(mode)))
-        .and_then(|()| file.sync_data());
-    written
-        .map_err(|error| errno_of(&error))
-        .and_then(|()| renameat2(&place.folder, name.as_str(), &place.folder, place.name(), RenameFlags::empty()))
-        .inspect_err(|_| _ = unlinkat(&place.folder, name.as_str(), UnlinkatFlags::NoRemoveDir))?;
-    fs::stat(&file)
 }

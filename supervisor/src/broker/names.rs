@@ -158,6 +158,7 @@ impl Broker {
         if is_loss {
             self.losses.add(call.session.policy.deletion.limit);
         }
+        self.releaser.release(node);
         Ok(())
     }
 

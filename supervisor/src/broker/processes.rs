@@ -8,7 +8,8 @@ use super::call::Call;
 use super::procfs::OUTSIDE_PROCESS;
 use super::{DONE, Outcome, Reply};
 use crate::policy::Rule;
-use crate::session::{self, tasks::Status};
+use crate::proc::Status;
+use crate::session;
 use crate::sys::attempt::PR_SUPERVISOR;
 use crate::sys::process::{self, IpcKind};
 

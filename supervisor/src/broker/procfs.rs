@@ -33,6 +33,8 @@ pub struct Procfs {
     /// Where `memfd_create` keeps its files.
     memory_device: u64,
     is_procfs: FxHashMap<u64, bool>,
+    /// Such as `/lib/` and `/usr/lib/`. One that is out of date leads to another file, which is judged by its own path.
+    pub root_links: Vec<(Vec<u8>, Vec<u8>)>,
 }
 
 /// The process that a path in `/proc` belongs to, and the name of the entry.
@@ -59,7 +61,12 @@ impl Procfs {
             "/proc does not show this process; mount a procfs for this PID namespace"
         );
         let memory_device = fs::stat(memfd_create(c"probe", MFdFlags::MFD_CLOEXEC)?)?.id.device;
-        Ok(Self { root, memory_device, is_procfs: FxHashMap::default() })
+        let link = |name: &str| {
+            let target = std::fs::read_link(name).ok()?;
+            Some(([name, "/"].concat().into(), [paths::bytes(&Path::new("/").join(target)), b"/"].concat()))
+        };
+        let root_links = ["/bin", "/sbin", "/lib", "/lib64"].into_iter().filter_map(link).collect();
+        Ok(Self { root, memory_device, is_procfs: FxHashMap::default(), root_links })
     }
 
     /// A pipe, a socket or a memory file: whoever holds a descriptor on one has been given it.

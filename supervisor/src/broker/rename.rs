@@ -138,7 +138,6 @@ impl Broker {
         self.judge_removal(call, source)?;
         self.save(call, &source.path, Some(source))?;
         self.install_copy(call, source, to, present)?;
-        present.into_iter().for_each(|present| self.removed(present));
         self.outside.run(&[&source.path], move || unlinkat(&from.folder, from.name(), UnlinkatFlags::NoRemoveDir))?;
         self.removed(source);
         Ok(())

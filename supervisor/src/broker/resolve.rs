@@ -41,7 +41,40 @@ pub struct Place {
 
 pub enum Found {
     Node(Node),
+    /// Its handle is the descriptor that the caller asks for. It has not been judged.
+    Open(Node),
     Free(Place),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Handle,
+    /// A missing last component gives its place.
+    Create,
+    /// An `open` of a file with these flags, which change nothing.
+    Read(OFlag),
+}
+
+impl Purpose {
+    pub fn of_open(flags: OFlag) -> Self {
+        let others = OFlag::O_ACCMODE | OFlag::O_TRUNC | OFlag::O_EXCL | OFlag::O_PATH | OFlag::O_TMPFILE;
+        match flags.intersects(others) {
+            _ if flags.contains(OFlag::O_CREAT) => Self::Create,
+            true => Self::Handle,
+            false => Self::Read(flags),
+        }
+    }
+
+    /// Saves opening the file a second time. Never for a secret, nor for what opening can set off: a FIFO, a device or a
+    /// file of the kernel's.
+    fn open_at_once(self, call: &Call<'_>, spelled: &[u8], path: &Path) -> Option<nix::Result<OwnedFd>> {
+        match self {
+            Self::Handle | Self::Create => None,
+            Self::Read(_) if ["/proc", "/sys"].iter().any(|root| paths::within(path, Path::new(root))) => None,
+            Self::Read(_) if call.session.policy.files.may_be_secret(path) => None,
+            Self::Read(flags) => Some(fs::open_regular(spelled, flags)),
+        }
+    }
 }
 
 impl Node {
@@ -128,7 +161,8 @@ impl Procfs {
     /// `name` as one absolute string, if the folder that it starts in has a plain name.
     fn spelled_out(&self, call: &Call<'_>, from: i32, name: &[u8]) -> Option<Vec<u8>> {
         if name.starts_with(b"/") {
-            return Some(name.to_vec());
+            let linked = |(link, target): &(Vec<u8>, Vec<u8>)| Some([target, name.strip_prefix(&link[..])?].concat());
+            return Some(self.root_links.iter().find_map(linked).unwrap_or_else(|| name.to_vec()));
         }
         let start = readlinkat(&self.root, Self::entry(call, from).as_str()).ok()?;
         let start = paths::bytes(Path::new(&start));
@@ -136,32 +170,47 @@ impl Procfs {
     }
 
     pub fn lookup(&self, call: &Call<'_>, from: i32, name: &[u8], follow: bool) -> Outcome<Node> {
-        match self.resolve(call, from, name, follow, false)? {
-            Found::Node(node) => Ok(node),
+        match self.resolve(call, from, name, follow, Purpose::Handle)? {
+            Found::Node(node) | Found::Open(node) => Ok(node),
             Found::Free(_) => Err(Errno::ENOENT.into()),
         }
     }
 
-    /// With `creating`, a missing last component gives its place.
-    pub fn resolve(&self, call: &Call<'_>, from: i32, name: &[u8], follow: bool, creating: bool) -> Outcome<Found> {
+    pub fn resolve(&self, call: &Call<'_>, from: i32, name: &[u8], follow: bool, purpose: Purpose) -> Outcome<Found> {
         if name.is_empty() {
             return Err(Errno::ENOENT.into());
         }
+        let creating: bool = purpose == Purpose::Create;
         // One open that forbids symlinks proves the spelling to be the real path.
         if let Some(whole) = self.spelled_out(call, from, name) {
-            let real = || paths::join(Path::new("/"), &whole);
-            match open_exact(AT_FDCWD, &whole[..], if follow { OFlag::O_PATH } else { HANDLE }) {
-                Ok(handle) => return Ok(Found::Node(Node::new(handle, real())?)),
+            let ((folder, _, slash), path) = (split_last(&whole), paths::join(Path::new("/"), &whole));
+            let open_folder = || open_exact(AT_FDCWD, folder, OFlag::O_PATH | OFlag::O_DIRECTORY);
+            let handle = match purpose.open_at_once(call, &whole, &path) {
+                Some(Ok(file)) => {
+                    let node = Node::new(file, path)?;
+                    return Ok(if node.stat.is_file() { Found::Open(node) } else { Found::Node(node) });
+                }
+                Some(Err(error @ (Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP))) if follow => Err(error),
+                _ => open_exact(AT_FDCWD, &whole[..], if follow { OFlag::O_PATH } else { HANDLE }),
+            };
+            match handle {
+                Ok(handle) => return Ok(Found::Node(Node::new(handle, path)?)),
                 Err(Errno::ENOENT) if creating => {
-                    let (folder, _, slash) = split_last(&whole);
-                    let folder = Arc::new(open_exact(AT_FDCWD, folder, OFlag::O_PATH | OFlag::O_DIRECTORY)?);
-                    return Ok(Found::Free(Place { folder, path: real(), slash }));
+                    return Ok(Found::Free(Place { folder: Arc::new(open_folder()?), path, slash }));
                 }
                 Err(error @ (Errno::ENOENT | Errno::ENOTDIR)) => return Err(error.into()),
+                // Mostly the last name alone is a symlink, as that of a library is.
+                Err(Errno::ELOOP) => {
+                    if let Ok(handle) = open_folder() {
+                        let start = Node::new(handle, paths::join(Path::new("/"), folder))?;
+                        return Self::walk(call, start, &whole[folder.len()..], follow, creating);
+                    }
+                }
                 Err(_) => {}
             }
         }
-        self.walk(call, from, name, follow, creating)
+        let start = if name.starts_with(b"/") { Node::at(Path::new("/"))? } else { self.descriptor(call, from)? };
+        Self::walk(call, start, name, follow, creating)
     }
 
     /// The place of a name that is to be made, removed or moved. `.`, `..` and `/` have none, and give `no_place`.
@@ -183,9 +232,7 @@ impl Procfs {
     }
 
     /// A component at a time, because the kernel would take `/proc/self` for the supervisor.
-    fn walk(&self, call: &Call<'_>, from: i32, name: &[u8], follow: bool, creating: bool) -> Outcome<Found> {
-        let root = || Node::at(Path::new("/"));
-        let mut here = if name.starts_with(b"/") { root()? } else { self.descriptor(call, from)? };
+    fn walk(call: &Call<'_>, mut here: Node, name: &[u8], follow: bool, creating: bool) -> Outcome<Found> {
         let mut pending = paths::components_reversed(name);
         let (mut slash, mut followed, mut links) = (name.ends_with(b"/"), 0, Vec::new());
         while let Some(component) = pending.pop() {
@@ -222,10 +269,10 @@ impl Procfs {
                 links.push(next.path);
             }
             if target.starts_with(b"/") {
-                here = root()?;
+                here = Node::at(Path::new("/"))?;
             }
             pending.extend(paths::components_reversed(&target));
-            // Most paths cross one symlink, such as `/lib`, so the rest is worth a try in one step.
+            // Most paths cross one symlink, so the rest is worth a try in one step.
             let rest = pending.iter().rev().map(Vec::as_slice).collect::<Vec<&[u8]>>().join(&b'/');
             if !(slash && creating)
                 && let Ok(handle) = open_exact(&here.handle, &rest[..], OFlag::O_PATH)

@@ -17,7 +17,7 @@ use super::{DONE, Outcome, Reply};
 use crate::net::dial::{self, Client, Failure};
 use crate::net::{Purpose, Task};
 use crate::policy::hosts::{self, Destination};
-use crate::session::tasks::Status;
+use crate::proc::Status;
 use crate::sys::notify::{Listener, Notification};
 use crate::sys::socket;
 
@@ -140,7 +140,7 @@ impl Connecting {
     /// A stand-in is an IPv4 address, so for a host that has none the caller's socket is swapped.
     fn become_ipv6(&mut self) -> nix::Result<()> {
         let (tid, fd) = (self.note.tid, self.note.args[0] as i32);
-        let flags = Status::read(&format!("/proc/{tid}/fdinfo/{fd}")).and_then(|info| info.number("flags", 8));
+        let flags = Status::of_descriptor(tid, fd).and_then(|info| info.number("flags", 8));
         let cloexec = flags.ok_or(Errno::EBADF)? as i32 & libc::O_CLOEXEC != 0;
         let kind = socket::kind(&self.socket)? | if self.blocks { 0 } else { libc::SOCK_NONBLOCK };
         self.socket = socket::create(libc::AF_INET6, kind, 0)?;

@@ -5,12 +5,14 @@ use std::path::Path;
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
+use nix::unistd::Pid;
 use rustc_hash::FxHashMap;
 
 use super::call::Call;
 use super::open::descriptor;
 use super::resolve::Node;
 use super::{Broker, Outcome};
+use crate::proc::{Process, Status};
 use crate::sys::fs;
 
 const CURRENT: (u32, u32) = (5, 0);
@@ -24,16 +26,13 @@ pub struct Terminals {
     made: FxHashMap<u32, Node>,
 }
 
-fn controlling(process: &str) -> Option<(u32, u32)> {
-    let stat = std::fs::read(format!("/proc/{process}/stat")).ok()?;
-    let after_name = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
-    let device = u64::from(after_name.split_whitespace().nth(4)?.parse::<i32>().ok()? as u32);
-    (device != 0).then(|| (libc::major(device), libc::minor(device)))
+fn controlling(process: Pid) -> Option<(u32, u32)> {
+    Process::of(process)?.terminal
 }
 
 impl Terminals {
     pub fn new() -> Self {
-        Self { shared: controlling("self"), made: FxHashMap::default() }
+        Self { shared: controlling(Pid::this()), made: FxHashMap::default() }
     }
 
     fn own(&self, number: u32) -> Option<&Node> {
@@ -50,7 +49,7 @@ impl Terminals {
         let handle = match node.stat.special {
             _ if node.stat.kind() != libc::S_IFCHR => return Ok(None),
             // To the kernel, `/dev/tty` would be the terminal of the broker.
-            CURRENT => match controlling(&call.caller.pid.to_string()).ok_or(Errno::ENXIO)? {
+            CURRENT => match controlling(call.caller.pid).ok_or(Errno::ENXIO)? {
                 device if Some(device) == self.shared => &node.handle,
                 (PTY_MAJOR, number) => &self.own(number).ok_or(Errno::ENXIO)?.handle,
                 _ => return Err(Errno::ENXIO),
@@ -75,10 +74,9 @@ impl Broker {
         if call.int(1) != libc::TIOCGPTPEER as i32 {
             return Err(call.unlisted(Errno::ENOTTY));
         }
-        let info = std::fs::read_to_string(format!("/proc/{}/fdinfo/{}", call.note.tid, call.int(0)))
-            .map_err(|_| Errno::EBADF)?;
-        let number = info.lines().find_map(|line| line.strip_prefix("tty-index:")?.trim().parse().ok());
-        let peer = number.and_then(|number| self.terminals.own(number)).ok_or(Errno::ENOTTY)?;
+        let number: Option<u64> =
+            Status::of_descriptor(call.note.tid, call.int(0)).ok_or(Errno::EBADF)?.number("tty-index", 10);
+        let peer = number.and_then(|number| self.terminals.own(number as u32)).ok_or(Errno::ENOTTY)?;
         let flags = OFlag::from_bits_truncate(call.int(2)) & (OFlag::O_ACCMODE | OFlag::O_CLOEXEC | OFlag::O_NONBLOCK);
         Ok(descriptor(fs::reopen(&peer.handle, flags)?, flags))
     }

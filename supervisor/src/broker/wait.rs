@@ -9,7 +9,7 @@ use nix::sys::signal::SigSet;
 
 use super::{Job, Reply, Service};
 use crate::approval::Waiter;
-use crate::session::tasks::Status;
+use crate::proc::Status;
 use crate::sys::notify::{ERESTARTSYS, Notification};
 use crate::sys::process;
 

@@ -6,7 +6,7 @@ use nix::errno::Errno;
 use nix::unistd::Pid;
 
 use super::{Check, Report};
-use crate::session::tasks::Status;
+use crate::proc::Status;
 use crate::sys::attempt::{self, Attempt};
 
 /// `None` outside a session. Nothing that it tries shows in the session's summary.

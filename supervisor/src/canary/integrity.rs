@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 
 use crate::policy::files::{Assume, FilePolicy};
 use crate::policy::mixed;
-use crate::state::{self, Places};
+use crate::state::Places;
 use crate::{files, paths, text};
 
 const VERSION: u32 = 1;
@@ -48,7 +48,7 @@ pub fn binary(places: &Places) -> io::Result<String> {
         return Ok(hash);
     }
     let hash = blake3::Hasher::new().update_reader(&mut file)?.finalize().to_string();
-    let _ = state::replace_json(&cache, &Remembered { v: VERSION, value: (identity, &hash) });
+    let _ = files::replace_json(&cache, &Remembered { v: VERSION, value: (identity, &hash) });
     Ok(hash)
 }
 
@@ -109,7 +109,7 @@ impl Comparison {
     pub fn remember(&self) -> io::Result<()> {
         match self.before.as_ref() == Some(&self.now) {
             true => Ok(()),
-            false => state::replace_json(&self.file, &Remembered { v: VERSION, value: &self.now }),
+            false => files::replace_json(&self.file, &Remembered { v: VERSION, value: &self.now }),
         }
     }
 }

@@ -7,9 +7,9 @@ use anyhow::{Context, ensure};
 use serde_json::json;
 
 use super::{Which, Workspace};
-use crate::session::say;
 use crate::stage::{Kept, Landing, Shelf};
 use crate::state::Places;
+use crate::text::say;
 use crate::{files, paths, text};
 
 const VERSION: u32 = 1;

@@ -4,6 +4,7 @@ use std::io::{self, Write};
 
 use crate::approval::{Answer, Choice, board, prompt, remembered};
 use crate::state::Places;
+use crate::text;
 
 #[derive(clap::Subcommand)]
 pub enum ApprovalTask {
@@ -67,7 +68,7 @@ fn watch(places: &Places) -> anyhow::Result<()> {
     loop {
         match board::pending(places)?.iter().find(|question| !question.remote_only) {
             Some(question) => {
-                ask(places, &question.id, "terminal").unwrap_or_else(|error| crate::session::say(&format!("{error:#}")))
+                ask(places, &question.id, "terminal").unwrap_or_else(|error| text::say(&format!("{error:#}")))
             }
             None => std::thread::sleep(std::time::Duration::from_millis(200)),
         }
@@ -87,7 +88,7 @@ fn list_pending(places: &Places, is_json: bool) -> anyhow::Result<()> {
         }?;
     }
     if questions.is_empty() && !is_json {
-        crate::session::say("no question is open");
+        text::say("no question is open");
     }
     Ok(())
 }

@@ -127,7 +127,7 @@ impl Check {
                 break;
             }
             ensure!(line.len() <= shell::MAX_SIZE, "line {number} is longer than 1 MiB");
-            let script = line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&line).trim_ascii();
+            let script = text::without_bom(&line).trim_ascii();
             ensure!(!script.contains(&0), "line {number} holds a NUL byte; save the file as UTF-8");
             ensure!(!script.contains(&b'\r'), "line {number} holds a carriage return; end each line with a newline");
             if script.is_empty() {

@@ -9,11 +9,11 @@ use clap::ColorChoice;
 use git2::{DiffFormat, DiffStatsFormat};
 
 use super::changes::Changes;
-use crate::session::say;
 use crate::snapshot::diff::{Compared, compare, with_diff};
 use crate::stage::{Kept, Shelf};
 use crate::state::Places;
 use crate::text;
+use crate::text::say;
 
 #[derive(clap::Args)]
 pub struct Diff {
@@ -28,12 +28,6 @@ pub struct Diff {
     /// Whether to colour it
     #[arg(long, value_name = "WHEN", default_value = "auto", num_args = 0..=1, require_equals = true, default_missing_value = "always")]
     color: ColorChoice,
-}
-
-/// A line of the session's text, with nothing in it that a terminal would obey.
-fn plain(line: &[u8]) -> String {
-    let pieces: Vec<String> = line.split_str("\t").map(text::visible).collect();
-    pieces.join("\t")
 }
 
 impl Diff {
@@ -76,7 +70,7 @@ impl Diff {
                 result = match is_read {
                     true => lines
                         .filter(|text| !sign.is_empty() || !text.is_empty())
-                        .try_for_each(|text| writeln!(out, "{start}{sign}{}{end}", plain(text))),
+                        .try_for_each(|text| writeln!(out, "{start}{sign}{}{end}", text::visible_line(text))),
                     false => out.write_all(sign.as_bytes()).and_then(|()| out.write_all(line.content())),
                 };
                 result.is_ok()

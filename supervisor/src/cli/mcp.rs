@@ -37,7 +37,7 @@ pub struct Mcp {
     #[arg(long)]
     no_stage: bool,
     /// How long the server may be silent about a request
-    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = duration)]
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = crate::units::patience)]
     call_timeout: Duration,
     /// Print the client's configuration for this command, and start nothing
     #[arg(long, value_name = "FORMAT", num_args = 0..=1, default_missing_value = "json")]
@@ -61,13 +61,6 @@ fn name(given: &str) -> Result<String, &'static str> {
     (is_plain && (1..=64).contains(&given.len()))
         .then(|| given.to_owned())
         .ok_or("write up to 64 letters, digits, `-` and `_`")
-}
-
-fn duration(given: &str) -> Result<Duration, &'static str> {
-    let parsed = humantime::parse_duration(given.trim()).ok();
-    parsed
-        .filter(|time| !time.is_zero() && time.as_secs() <= 86_400)
-        .ok_or("write a duration of up to a day, like 90s or 5m")
 }
 
 impl Mcp {

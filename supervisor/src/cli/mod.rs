@@ -66,6 +66,7 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Task {
     /// List the workspace's sessions, or the checkpoints of one
     Sessions(sessions::Sessions),
@@ -134,7 +135,7 @@ impl PolicyFlags {
         let workspace = self.workspace.find(places)?;
         let current_folder = std::env::current_dir().context("cannot find the current folder")?;
         let profile = Profile::without_session(&self.options, places, &workspace, None)?;
-        profile.notices.iter().for_each(|notice| session::say(&text::escape(notice.as_bytes())));
+        profile.notices.iter().for_each(|notice| text::say(&text::escape(notice.as_bytes())));
         Ok(Loaded { profile, repository: Repository::around(&workspace), current_folder })
     }
 }
@@ -192,7 +193,7 @@ pub fn main() -> ExitCode {
             let is_word = |word: &ContextValue| !word.to_string().starts_with('-');
             if mistake.get(ContextKind::InvalidSubcommand).or(mistake.get(ContextKind::InvalidArg)).is_some_and(is_word)
             {
-                session::say("to run a command, put `--` before it: supervise -- COMMAND");
+                text::say("to run a command, put `--` before it: supervise -- COMMAND");
             }
             return if mistake.use_stderr() { FAILED.into() } else { ExitCode::SUCCESS };
         }
@@ -212,7 +213,7 @@ pub fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            session::say(&format!("{error:#}"));
+            text::say(&format!("{error:#}"));
             FAILED.into()
         }
     }
@@ -253,5 +254,25 @@ fn run(cli: &Cli) -> anyhow::Result<u8> {
             let run = if cli.stage { crate::stage::run } else { session::run };
             session::reported(&request, |reporter| run(&request, &cli.command, reporter))
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A doc comment on a struct of flags would take the place of the description.
+    #[test]
+    fn a_subcommand_describes_itself_as_the_list_does() {
+        fn compare(mut command: clap::Command) {
+            let about = |command: &clap::Command| command.get_about().map(ToString::to_string);
+            let listed: Vec<_> = command.get_subcommands().cloned().collect();
+            command.build();
+            for before in listed {
+                assert_eq!(about(command.find_subcommand(before.get_name()).unwrap()), about(&before));
+                compare(before);
+            }
+        }
+        compare(Cli::command());
     }
 }

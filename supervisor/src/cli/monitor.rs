@@ -3,8 +3,8 @@
 use std::io::{self, Write};
 
 use crate::monitor::Server;
-use crate::session::say;
 use crate::state::Places;
+use crate::text::say;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  supervise monitor\n  supervise monitor --port 7700")]

@@ -13,8 +13,8 @@ use crate::policy::{Layer, Rule};
 use crate::profile::groups::GROUPS;
 use crate::profile::source::{self, Source};
 use crate::profile::{Options, Profile, format, learn, node9, project};
-use crate::session::say;
 use crate::state::Places;
+use crate::text::say;
 use crate::{files, text};
 
 #[derive(clap::Subcommand)]

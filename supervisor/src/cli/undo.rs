@@ -9,12 +9,12 @@ use bytesize::ByteSize;
 use super::changes::Changes;
 use crate::audit::Trail;
 use crate::progress::Progress;
-use crate::session::say;
 use crate::snapshot::plan::Plan;
 use crate::snapshot::store::{self, Store};
 use crate::snapshot::{self, Author, Recorder, git_folder_of};
 use crate::stage::Shelf;
 use crate::state::{Record, SessionFolder};
+use crate::text::say;
 use crate::{files, repository, text};
 
 #[derive(clap::Args)]

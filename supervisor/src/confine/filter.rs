@@ -7,6 +7,7 @@ use anyhow::Context;
 use libseccomp::{ScmpAction, ScmpArgCompare, ScmpCompareOp, ScmpFilterContext, ScmpSyscall};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
+use super::ranges;
 use super::table::{self, Mode, Row, Treatment};
 
 /// Calls that libseccomp 2.5 cannot name. Numbers this new are the same on every architecture.
@@ -21,6 +22,7 @@ const NEWER_CALLS: [(&str, i32); 6] = [
 
 /// The table, by this architecture's call numbers.
 pub struct Filter {
+    pub mode: Mode,
     rows: Vec<Row>,
     by_number: Vec<Option<(&'static str, usize)>>,
 }
@@ -38,7 +40,7 @@ impl Filter {
                 }
             }
         }
-        Ok(Self { rows, by_number })
+        Ok(Self { mode, rows, by_number })
     }
 
     pub fn find(&self, number: i32) -> Option<(&'static str, &Row)> {
@@ -59,10 +61,11 @@ impl Filter {
         // i386 and x32 give the same numbers other meanings.
         context.set_act_badarch(ScmpAction::Errno(libc::ENOSYS))?;
         context.set_ctl_optimize(BINARY_TREE)?;
+        let mut plain: Vec<u32> = Vec::new();
         for number in 0..self.by_number.len() as i32 {
             let Some((_, row)) = self.find(number) else { continue };
             match row.treatment {
-                Treatment::Pass => drop(context.add_rule(ScmpAction::Allow, number)?),
+                Treatment::Pass => plain.push(number as u32),
                 Treatment::Refuse(errno) if row.passes.is_empty() => {
                     context.add_rule(ScmpAction::Errno(errno as i32), number)?;
                 }
@@ -82,7 +85,7 @@ impl Filter {
         let mut file = File::from(memfd_create(c"filter", MFdFlags::MFD_CLOEXEC)?);
         context.export_bpf(&file)?;
         file.rewind()?;
-        let mut program = Vec::new();
+        let mut program: Vec<u8> = ranges::allow(&plain);
         file.read_to_end(&mut program)?;
         Ok(program)
     }

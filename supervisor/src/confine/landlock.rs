@@ -109,7 +109,7 @@ pub fn build(kernel: Kernel, policy: &Policy, reads: Reads, session_folder: &Pat
     for &(set, rights) in &grants {
         loose.add_globs_of(set);
         for tree in set.trees() {
-            let in_writable = |other: &PathBuf| other != tree && paths::within(tree, other) && other.is_dir();
+            let in_writable = |other: &PathBuf| paths::within(tree, other) && other != tree && other.is_dir();
             if matches!(outer.allow(tree, rights)?, Granted::Loosely)
                 && !files.write.trees().iter().chain(files.state.trees()).any(in_writable)
             {

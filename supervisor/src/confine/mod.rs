@@ -3,6 +3,7 @@
 pub(crate) mod filter;
 pub(crate) mod kernel;
 pub(crate) mod landlock;
+mod ranges;
 pub mod table;
 
 /// Who judges an open that only reads.

@@ -7,8 +7,8 @@ use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access, geteuid};
 
 use crate::repository::{self, Layout};
-use crate::session::say;
 use crate::text;
+use crate::text::say;
 
 /// Tells what no rule will explain later. Call it once the capabilities are gone.
 pub fn warn_of_owner(workspace: &Path) {

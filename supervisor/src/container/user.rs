@@ -13,7 +13,7 @@ use nix::errno::Errno;
 use nix::sys::prctl;
 use nix::unistd::{self, AccessFlags, Gid, Group, Pid, Uid, User};
 
-use crate::session::say;
+use crate::text::say;
 use crate::{sys, text};
 
 /// As it was typed: each part is a name or a number.

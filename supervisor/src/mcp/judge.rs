@@ -14,10 +14,12 @@ use crate::check::Arguments;
 use crate::policy::tools::{Call, Kind};
 use crate::policy::{self, Action, Decision, Rule, Verdict};
 use crate::profile::Profile;
+use crate::random;
 use crate::repository::Repository;
 use crate::session::tasks::Caller;
-use crate::session::{self, Session, say};
+use crate::session::{self, Session};
 use crate::text;
+use crate::text::say;
 
 pub struct Judge {
     /// For the real workspace, where the secrets are and whose paths the client uses.
@@ -112,7 +114,7 @@ impl Judge {
         }
         let subject = subject::Subject::new(&self.profile.policy, &self.caller, action, verdict);
         let Some(form) = self.form.clone().filter(|_| !subject.is_too_long()) else { return Ok(None) };
-        let (id, workspace) = (format!("{:08x}", fastrand::u32(..)), text::path(&self.profile.policy.files.workspace));
+        let (id, workspace) = (random::id(), text::path(&self.profile.policy.files.workspace));
         let question = Question { id, workspace, ..subject.question(None) };
         let (answer, deadline) = (Arc::new(OnceLock::new()), Instant::now() + self.profile.approval.timeout);
         let awaited = Arc::downgrade(&answer);

@@ -33,8 +33,9 @@ use transport::{Feeder, Patient, Side, Until};
 use crate::profile::Profile;
 use crate::repository::Repository;
 use crate::session::tasks::Caller;
-use crate::session::{self, Request, Session, say};
+use crate::session::{self, Request, Session};
 use crate::stage::Stage;
+use crate::text::say;
 use crate::{approval, paths, sys, text};
 
 /// What the outer session has set, for its proxy and its temp folder.

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::canary::integrity::digest;
-use crate::state::{self, Places};
+use crate::state::Places;
 use crate::{files, text};
 
 const VERSION: u32 = 1;
@@ -77,7 +77,7 @@ impl Pins {
         ensure!(all.len() <= MAX_TOOLS, "the server has had more than {MAX_TOOLS} tools");
         let stored = Stored { v: VERSION, server: self.server.clone(), tools: all };
         if let Some(file) = &self.file {
-            state::replace_json(file, &stored).with_context(|| format!("cannot write {}", text::path(file)))?;
+            files::replace_json(file, &stored).with_context(|| format!("cannot write {}", text::path(file)))?;
         }
         self.tools = Some(stored.tools);
         Ok(())

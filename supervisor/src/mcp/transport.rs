@@ -12,6 +12,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::message::{Head, Invalid, MAX_SIZE, Message};
 use crate::approval::elicitation::Order;
+use crate::text;
 
 /// How much may wait for a server that does not read.
 const MAX_UNREAD: usize = 2 * MAX_SIZE;
@@ -118,7 +119,7 @@ pub fn listen(side: Side, source: impl Read + Send + 'static, events: mpsc::Sync
             events.send(Event::Heard(side, Err(Invalid::oversized(head)))).ok()?;
             return reader.skip_until(b'\n').ok().map(drop);
         }
-        match line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&line).trim_ascii() {
+        match text::without_bom(&line).trim_ascii() {
             b"" => Some(()),
             line => events.send(Event::Heard(side, Message::parse(line))).ok(),
         }

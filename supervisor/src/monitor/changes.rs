@@ -3,7 +3,6 @@
 use std::path::Path;
 
 use anyhow::Context;
-use bstr::ByteSlice;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
@@ -107,6 +106,5 @@ fn compare(scanner: &Scanner, sides: &[Option<Blob>; 2]) -> anyhow::Result<Value
 }
 
 fn plain(line: &[u8]) -> String {
-    let pieces: Vec<String> = line.strip_suffix(b"\n").unwrap_or(line).split_str("\t").map(text::visible).collect();
-    text::shorten(&pieces.join("\t"), MAX_LINE_LENGTH)
+    text::shorten(&text::visible_line(line.strip_suffix(b"\n").unwrap_or(line)), MAX_LINE_LENGTH)
 }

@@ -1,6 +1,6 @@
 //! Which requests come from the user's own page.
 
-use anyhow::anyhow;
+use crate::random;
 use hyper::HeaderMap;
 use hyper::header::{AUTHORIZATION, HOST, HeaderName, ORIGIN};
 use subtle::ConstantTimeEq;
@@ -18,9 +18,7 @@ fn only(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
 
 impl Gate {
     pub fn new(port: u16) -> anyhow::Result<Self> {
-        let mut token = [0_u8; 32];
-        getrandom::fill(&mut token).map_err(|error| anyhow!("cannot make a token: {error}"))?;
-        Ok(Self { port, token: hex::encode(token) })
+        Ok(Self { port, token: random::token::<32>()? })
     }
 
     /// A browser sends the fragment to nobody.

@@ -18,6 +18,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::sync::Semaphore;
 
 use crate::net::listeners::close_to_sessions;
+use crate::net::next_connection;
 use crate::policy::secrets::Scanner;
 use crate::state::Places;
 use crate::text;
@@ -67,11 +68,7 @@ impl Server {
         let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         loop {
             let place = room.clone().acquire_owned().await?;
-            let Ok((stream, _)) = listener.accept().await else {
-                // Out of descriptors, which may pass.
-                tokio::time::sleep(Duration::from_millis(100)).await;
-                continue;
-            };
+            let (stream, _) = next_connection(&listener).await;
             let shared: Arc<Shared> = self.shared.clone();
             let service = service_fn(move |request| {
                 let responding = routes::respond(shared.clone(), request);

@@ -9,9 +9,10 @@ use nix::errno::Errno;
 use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 
+use crate::files;
 use crate::policy::files::SELF_PROTECTION;
 use crate::policy::{Rule, Verdict, hosts};
-use crate::state::{self, Places};
+use crate::state::Places;
 use crate::sys;
 
 pub static OWN_SERVER: Rule = Rule::allow("own-server", "the session itself listens there");
@@ -30,7 +31,7 @@ fn marks(places: &Places) -> PathBuf {
 /// broker can read through Landlock, and it names the socket, so one that is left behind closes nothing.
 pub fn close_to_sessions(places: &Places, listener: &TcpListener) -> std::io::Result<()> {
     let mark = marks(places).join(listener.local_addr()?.port().to_string());
-    state::private_folder(&marks(places))?;
+    files::private_folder(&marks(places))?;
     let _ = std::fs::remove_file(&mark);
     std::os::unix::fs::symlink(sys::fs::stat(listener)?.id.inode.to_string(), mark)
 }

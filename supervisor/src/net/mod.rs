@@ -24,7 +24,7 @@ use nix::errno::Errno;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{Handle, Runtime};
 
 use crate::policy::hosts::{Destination, Host};
@@ -140,13 +140,19 @@ impl Server {
     }
 }
 
+/// Waits out a failure, which is most likely a lack of descriptors.
+pub async fn next_connection(listener: &TcpListener) -> (TcpStream, SocketAddr) {
+    loop {
+        match listener.accept().await {
+            Ok(accepted) => return accepted,
+            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+        }
+    }
+}
+
 async fn accept(network: &Network, listener: TcpListener) {
     loop {
-        let Ok((stream, peer)) = listener.accept().await else {
-            // Out of descriptors, most likely.
-            tokio::time::sleep(Duration::from_millis(50)).await;
-            continue;
-        };
+        let (stream, peer) = next_connection(&listener).await;
         let Some((client, purpose)) = network.expected.lock().remove(&peer) else { continue };
         let _ = stream.set_nodelay(true);
         tokio::spawn(async move {

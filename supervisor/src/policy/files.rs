@@ -359,6 +359,13 @@ impl FilePolicy {
             || self.mixed.iter().any(|mixed| mixed.scope.paths.contains(path))
     }
 
+    /// Whether some rule may refuse to let this name be read.
+    pub fn may_be_secret(&self, path: &Path) -> bool {
+        self.rules.iter().any(|(rule, condition)| {
+            condition.on_read && rule.decision != Decision::Allow && condition.scope.paths.contains(path)
+        })
+    }
+
     /// The fixed paths that no program may read, and those that no program may change.
     pub fn closed_paths(&self, reading: bool) -> impl Iterator<Item = &PathBuf> {
         let rules = self

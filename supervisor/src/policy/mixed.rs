@@ -66,7 +66,7 @@ impl MixedFile {
     }
 
     fn guarded(&self, content: &[u8]) -> Result<Guarded, String> {
-        let content = content.strip_prefix(b"\xef\xbb\xbf").unwrap_or(content);
+        let content = text::without_bom(content);
         let mut guarded = Guarded::new();
         if content.trim_ascii().is_empty() {
             return Ok(guarded);

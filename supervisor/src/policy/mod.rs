@@ -1,6 +1,7 @@
 //! The one place where an action is judged. No I/O: facts about the machine come from the caller.
 
 pub mod arguments;
+mod clue;
 pub mod commands;
 pub mod deletion;
 pub mod files;

@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 
 use globset::{Candidate, Glob, GlobBuilder, GlobSet};
 
+use super::clue::{Clue, Pairs};
 use crate::paths;
 
 /// The fixed part stays bytes, so a home folder with a `[` or an odd byte in its name still matches.
@@ -41,6 +42,7 @@ struct Globs {
     base: PathBuf,
     anywhere: bool,
     sources: Vec<Glob>,
+    clues: Vec<Clue>,
     /// Built at first use: most sessions never need most sets.
     compiled: OnceLock<Option<GlobSet>>,
 }
@@ -68,9 +70,13 @@ impl PathSet {
     }
 
     pub fn add_tree(&mut self, tree: PathBuf) {
-        if !self.trees.iter().any(|known| paths::bytes(known) == paths::bytes(&tree)) {
+        if !self.has_tree(&tree) {
             self.trees.push(tree);
         }
+    }
+
+    pub fn has_tree(&self, tree: &Path) -> bool {
+        self.trees.iter().any(|known| known.as_os_str() == tree.as_os_str())
     }
 
     pub fn add_link(&mut self, link: PathBuf) {
@@ -96,18 +102,35 @@ impl PathSet {
             text.make_ascii_lowercase();
         }
         let glob = GlobBuilder::new(&text).literal_separator(true).build()?;
-        self.add_globs(Globs { base, anywhere, sources: vec![glob], compiled: OnceLock::new() });
+        self.add_globs(Globs {
+            base,
+            anywhere,
+            sources: vec![glob],
+            clues: vec![Clue::of(&text)],
+            compiled: OnceLock::new(),
+        });
         Ok(())
     }
 
     fn add_globs(&mut self, new: Globs) {
-        match self.globs.iter_mut().find(|globs| globs.base == new.base && globs.anywhere == new.anywhere) {
+        match self
+            .globs
+            .iter_mut()
+            .find(|globs| globs.base.as_os_str() == new.base.as_os_str() && globs.anywhere == new.anywhere)
+        {
             Some(globs) => {
                 globs.sources.extend(new.sources);
+                globs.clues.extend(new.clues);
                 globs.compiled.take();
             }
             None => self.globs.push(new),
         }
+    }
+
+    pub fn add_all_of(&mut self, other: &Self) {
+        other.trees.iter().for_each(|tree| self.add_tree(tree.clone()));
+        self.links.extend_from_slice(&other.links);
+        self.add_globs_of(other);
     }
 
     pub fn add_globs_of(&mut self, other: &Self) {
@@ -147,7 +170,9 @@ impl PathSet {
     fn below<'a>(&self, path: &'a Path, root: &Path) -> Option<&'a [u8]> {
         let (start, rest) = paths::bytes(path).split_at_checked(paths::bytes(root).len())?;
         // Most roots share their start with the path, and are told apart by its end.
-        if start.len() > 1 && rest.first().is_some_and(|&byte| byte != b'/') {
+        let last = |bytes: &[u8]| bytes.last().map(u8::to_ascii_lowercase);
+        if start.len() > 1 && rest.first().is_some_and(|&byte| byte != b'/') || last(start) != last(paths::bytes(root))
+        {
             return None;
         }
         if self.refuses && start.eq_ignore_ascii_case(paths::bytes(root)) {
@@ -165,6 +190,10 @@ impl PathSet {
             true => Cow::Owned(rest.to_ascii_lowercase()),
             false => Cow::Borrowed(rest),
         };
+        let pairs = Pairs::of(&rest);
+        if !globs.clues.iter().any(|clue| clue.may_be_in(&rest, pairs)) {
+            return false;
+        }
         // A set too large to compile refuses everything, or grants nothing.
         let Some(set) = globs.compiled.get_or_init(|| GlobSet::new(&globs.sources).ok()) else { return self.refuses };
         let matches = |end: usize| set.is_match_candidate(&Candidate::from_bytes(&rest[..end]));

@@ -1,25 +1,19 @@
 //! Folds the `[approval]` tables, and closes the remote approver and its secret to the session.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use super::Profile;
 use super::compile::Reader;
 use crate::approval::{Config, Remote};
-use crate::files;
 use crate::policy::Layer;
-
-const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
+use crate::{files, units};
 
 pub(super) fn compile(profile: &mut Profile, readers: &[Reader<'_>]) -> anyhow::Result<()> {
     let (mut config, mut secret_file): (Config, Option<PathBuf>) = (Config::default(), None);
     for reader in readers.iter().filter(|reader| matches!(reader.source.layer, Layer::Machine | Layer::User)) {
         let (source, written) = (reader.source, &reader.source.document.approval);
         if let Some(text) = &written.timeout {
-            let parsed =
-                humantime::parse_duration(text.trim()).ok().filter(|time| !time.is_zero() && *time <= MAX_TIMEOUT);
-            config.timeout =
-                parsed.ok_or_else(|| source.error(text, "write a duration of up to a day, like \"90s\" or \"5m\""))?;
+            config.timeout = units::patience(text).map_err(|why| source.error(text, why))?;
         }
         (config.desktop, config.tmux) =
             (written.desktop.unwrap_or(config.desktop), written.tmux.unwrap_or(config.tmux));

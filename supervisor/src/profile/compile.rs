@@ -51,15 +51,20 @@ impl Reader<'_> {
 
     /// Adds a pattern under its own spelling and under the real path of its fixed part.
     pub fn add_with_real(&self, set: &mut PathSet, pattern: Pattern, text: &Text, grants: bool) -> anyhow::Result<()> {
+        // These two are real already, and most patterns start there.
+        if [self.variables.workspace, self.variables.temp].map(Path::as_os_str).contains(&pattern.base.as_os_str()) {
+            return self.add(set, pattern, text);
+        }
         let base = match grants {
             true => real_grant(&pattern.base, self.variables.workspace),
             false => files::real(&pattern.base),
         };
         // Whoever could replace a link on the way could lead the name elsewhere.
-        if !grants && pattern.glob.is_none() && base != pattern.base {
+        let is_linked: bool = base.as_os_str() != pattern.base.as_os_str();
+        if !grants && pattern.glob.is_none() && is_linked {
             files::links_on_the_way(&pattern.base).into_iter().for_each(|link| set.add_link(link));
         }
-        if base != pattern.base {
+        if is_linked {
             self.add(set, Pattern { base, ..pattern.clone() }, text)?;
         }
         self.add(set, pattern, text)
@@ -181,8 +186,10 @@ fn add_grants(profile: &mut Profile, reader: &Reader<'_>, without_caches: bool) 
     let document = &reader.source.document;
     let (granted, files) = (&document.files, &mut profile.policy.files);
     reader.grant(&mut files.read, &granted.read)?;
-    reader.grant(&mut files.read, &granted.system)?;
-    reader.grant(&mut files.system, &granted.system)?;
+    let mut system = PathSet::default();
+    reader.grant(&mut system, &granted.system)?;
+    files.read.add_all_of(&system);
+    files.system.add_all_of(&system);
     reader.grant(&mut files.write, &granted.write)?;
     let (state, create) = if without_caches { (&vec![], &vec![]) } else { (&granted.state, &granted.create) };
     reader.grant(&mut files.state, state)?;

@@ -30,9 +30,10 @@ use crate::policy::path_set::PathSet;
 use crate::policy::{Layer, Policy};
 use crate::snapshot::store::Limits;
 use crate::state::Places;
+use crate::units;
 use source::{Source, Sources};
 
-/// The flags that shape the policy.
+// The flags that shape the policy.
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct Options {
     /// Profile to use [default: the one with the command's name, else `default`]
@@ -119,14 +120,10 @@ fn limits_in(sources: &[Source]) -> anyhow::Result<Limits> {
     let mut limits = Limits::default();
     for source in sources {
         if let Some(size) = &source.document.undo.max_size {
-            let parsed = size.trim().parse::<bytesize::ByteSize>();
-            limits.max_size =
-                parsed.map_err(|_| source.error(size, "this is no size; write one like \"2 GiB\" or \"500 MB\""))?.0;
+            limits.max_size = units::bytes(size).map_err(|why| source.error(size, why))?;
         }
         if let Some(age) = &source.document.undo.max_age {
-            let parsed = humantime::parse_duration(age.trim());
-            limits.max_age =
-                parsed.map_err(|_| source.error(age, "this is no duration; write one like \"30 days\" or \"12h\""))?;
+            limits.max_age = age.parse::<units::Age>().map_err(|why| source.error(age, why))?.0;
         }
     }
     Ok(limits)

@@ -54,8 +54,8 @@ pub fn import(given: &[PathBuf], home: &Path) -> anyhow::Result<Imported> {
 fn read_object(path: &Path) -> anyhow::Result<Map<String, Value>> {
     ensure!(!path.ends_with("credentials.json"), "it holds a login, and no policy");
     let content = files::read_small(path, MAX_SIZE)?;
-    let text = str::from_utf8(&content).context("this is not UTF-8; save the file as UTF-8")?;
-    Ok(serde_json::from_str(text.trim_start_matches('\u{feff}'))?)
+    let text = str::from_utf8(text::without_bom(&content)).context("this is not UTF-8; save the file as UTF-8")?;
+    Ok(serde_json::from_str(text)?)
 }
 
 fn array<'a>(value: &'a Value, key: &str) -> anyhow::Result<&'a Vec<Value>> {

@@ -8,8 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use super::source::Source;
 use crate::canary::integrity::digest;
+use crate::files;
 use crate::policy::Layer;
-use crate::state::{self, Places};
+use crate::state::Places;
 use crate::{paths, text};
 
 pub const FILE: &str = ".supervise.toml";
@@ -45,7 +46,7 @@ pub fn read(places: &Places, workspace: &Path) -> anyhow::Result<Option<Source>>
 
 pub fn trust(places: &Places, workspace: &Path, source: &Source) -> anyhow::Result<()> {
     let pin = Pin { v: VERSION, workspace: workspace.to_owned(), sha256: digest(source.text.as_bytes()) };
-    state::replace_json(&pin_file(places, workspace), &pin)
+    files::replace_json(&pin_file(places, workspace), &pin)
         .with_context(|| format!("cannot write to {}", text::path(&places.state)))
 }
 

@@ -104,10 +104,9 @@ impl<'a> Sources<'a> {
     /// Adds the profile that has the command's name, else `default`.
     pub fn add_picked(&mut self) -> anyhow::Result<()> {
         let is_agent = supervise_profiles::AGENTS.iter().any(|(agent, _)| *agent == self.command);
-        let name =
-            if is_agent || self.file_named(&self.command, Layer::User).is_some() { &self.command } else { "default" };
-        let source = self.named(name, Layer::User)?;
-        self.add_inheriting(source)
+        let has_profile: bool = is_agent || self.file_named(&self.command, Layer::User).is_some();
+        let name: String = if has_profile { self.command.clone() } else { "default".to_owned() };
+        self.add_named(&name, Layer::User)
     }
 
     /// For an MCP server. Its program's name, which is mostly `node` or `npx`, picks nothing.
@@ -120,14 +119,13 @@ impl<'a> Sources<'a> {
 
     /// `reference` is a name, or a path from `folder`. A file given by path belongs to `layer`.
     pub fn add_profile(&mut self, reference: &str, folder: &Path, layer: Layer) -> anyhow::Result<()> {
-        let source = if reference.contains('/') || reference.ends_with(".toml") {
-            let path =
-                reference.strip_prefix("~/").map_or_else(|| folder.join(reference), |rest| self.places.home.join(rest));
-            Source::read(&path, layer)?.with_context(|| format!("the profile {} does not exist", text::path(&path)))?
-        } else {
-            self.named(reference, layer)?
-        };
-        self.add_inheriting(source)
+        if !reference.contains('/') && !reference.ends_with(".toml") {
+            return self.add_named(reference, layer);
+        }
+        let path =
+            reference.strip_prefix("~/").map_or_else(|| folder.join(reference), |rest| self.places.home.join(rest));
+        let source = Source::read(&path, layer)?;
+        self.add_inheriting(source.with_context(|| format!("the profile {} does not exist", text::path(&path)))?)
     }
 
     fn add_inheriting(&mut self, source: Source) -> anyhow::Result<()> {
@@ -186,15 +184,19 @@ impl<'a> Sources<'a> {
         files.find(|(path, _)| !self.open.contains(&text::path(path)) && path.symlink_metadata().is_ok())
     }
 
-    fn named(&self, name: &str, asker: Layer) -> anyhow::Result<Source> {
+    fn add_named(&mut self, name: &str, asker: Layer) -> anyhow::Result<()> {
         if let Some((path, layer)) = self.file_named(name, asker) {
-            return Source::read(&path, layer)?.with_context(|| format!("{} leads nowhere", text::path(&path)));
+            let source = Source::read(&path, layer)?;
+            return self.add_inheriting(source.with_context(|| format!("{} leads nowhere", text::path(&path)))?);
+        }
+        if self.list.iter().any(|known| known.layer == Layer::BuiltIn && known.name == name) {
+            return Ok(());
         }
         let Some(content) = supervise_profiles::find(name) else {
             let hint = suggestion(name, supervise_profiles::all().map(|(name, _)| name));
             bail!("there is no profile `{}` (see `supervise profile list`){hint}", text::escape(name.as_bytes()));
         };
-        Source::parse(name.to_owned(), None, Layer::BuiltIn, content.into())
+        self.add(Source::parse(name.to_owned(), None, Layer::BuiltIn, content.into())?, false)
     }
 }
 

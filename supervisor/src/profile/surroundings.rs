@@ -122,10 +122,11 @@ pub fn protect(policy: &mut FilePolicy, sources: &[Source], setting: &Setting<'_
     for path in own.into_iter().chain(sources.iter().filter_map(|source| source.file.clone())) {
         policy.frozen.add_tree(path);
     }
-    policy.frozen.add_tree(std::env::current_exe()?);
-    policy.read.add_tree(std::env::current_exe()?);
+    let binary: PathBuf = std::env::current_exe()?;
+    policy.frozen.add_tree(binary.clone());
+    policy.read.add_tree(binary);
 
-    let in_home = |path: &&PathBuf| paths::within(path, &places.home) && !policy.read.trees().contains(path);
+    let in_home = |path: &&PathBuf| paths::within(path, &places.home) && !policy.read.has_tree(path);
     let folders: Vec<PathBuf> = policy.closed_paths(false).filter(in_home).cloned().collect();
     folders.iter().for_each(|folder| alias_below(policy, folder));
     Ok(())

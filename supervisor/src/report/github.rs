@@ -12,7 +12,8 @@ use crate::policy::files::{FilePolicy, FileRule, Scope};
 use crate::policy::path_set::{PathSet, Pattern};
 use crate::policy::rule::Permit;
 use crate::policy::{Layer, Rule};
-use crate::session::say;
+use crate::random;
+use crate::text::say;
 use crate::{files, paths, sys, text};
 
 const SUMMARY: &str = "GITHUB_STEP_SUMMARY";
@@ -109,9 +110,7 @@ impl Step {
         if !is_runner() {
             return Ok(None);
         }
-        let mut random = [0_u8; 16];
-        getrandom::fill(&mut random).map_err(io::Error::other)?;
-        let token: String = hex::encode(random);
+        let token: String = random::token::<16>()?;
         io::stderr().write_all(format!("\n::stop-commands::{token}\n").as_bytes()).context("cannot write to stderr")?;
         // Until it is read, the session could take the token out of the pipe, or overtake it on stdout.
         let (is_pipe, start) = (sys::fs::stat(io::stderr())?.kind() == libc::S_IFIFO, Instant::now());

@@ -12,7 +12,7 @@ fn code(text: &str) -> String {
 
 fn section(title: &str, items: Vec<String>) -> Option<String> {
     let mut lines: Vec<String> = items.iter().take(SHOWN).map(|item| format!("- {item}")).collect();
-    lines.extend((items.len() > SHOWN).then(|| format!("- and {} more", items.len() - SHOWN)));
+    lines.extend(crate::text::more(items.len(), SHOWN, "- "));
     (!lines.is_empty()).then(|| format!("### {title}\n\n{}", lines.join("\n")))
 }
 

@@ -10,7 +10,7 @@ use bstr::ByteSlice;
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
 use nix::unistd::Pid;
 
-use super::say;
+use crate::text::say;
 use crate::{paths, text};
 
 const MOUNT: &str = "/sys/fs/cgroup";

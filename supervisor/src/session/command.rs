@@ -20,9 +20,7 @@ pub struct Command {
 
 impl Command {
     pub fn find(words: &[OsString]) -> Option<Self> {
-        let (name, search) =
-            (words.first()?, std::env::var_os("PATH").unwrap_or("/usr/local/bin:/usr/bin:/bin".into()));
-        let program = if name.as_bytes().contains(&b'/') { name.into() } else { files::find_program(name, &search)? };
+        let program: PathBuf = files::find_command(words.first()?)?;
         Some(Self { program, words: words.iter().map(|word| word.as_bytes().to_vec()).collect() })
     }
 

@@ -19,13 +19,6 @@ pub struct Deadline {
     cause: OnceLock<Outcome>,
 }
 
-/// A bare number is seconds, as for `timeout`.
-pub fn parse(text: &str) -> Result<Duration, String> {
-    let seconds = text.trim().parse::<f64>().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    let duration: Option<Duration> = seconds.or_else(|| humantime::parse_duration(text.trim()).ok());
-    duration.filter(|duration| !duration.is_zero()).ok_or("write a duration above zero, like 90s, 20m or 1h30m".into())
-}
-
 impl Deadline {
     pub fn new(timeout: Option<Duration>, grace: Option<Duration>, owes_report: bool) -> Self {
         Self { timeout, grace: grace.unwrap_or(GRACE), owes_report, cause: OnceLock::new() }
@@ -73,20 +66,5 @@ fn end(session: &Session, grace: Duration) {
         thread::sleep(delay);
         session.trail.interrupt();
         session.tasks.lock().signal_all(signal);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_duration_has_units_or_is_seconds() {
-        for (text, millis) in [("90", 90_000), ("0.5", 500), (" 1h30m ", 5_400_000), ("2 minutes", 120_000)] {
-            assert_eq!(parse(text), Ok(Duration::from_millis(millis)));
-        }
-        for bad in ["", "0", "0s", "-1", "inf", "nan", "soon", "1e99"] {
-            assert!(parse(bad).is_err(), "{bad}");
-        }
     }
 }

@@ -24,7 +24,6 @@ use nix::errno::Errno;
 use parking_lot::Mutex;
 pub use reporter::{Reporter, reported};
 pub use run::{Flags, Request, run, run_canary};
-pub use summary::say;
 use tasks::{Caller, Tasks};
 
 use crate::approval::subject::Subject;
@@ -139,7 +138,7 @@ impl Session {
 
 /// Ends the supervisor, and with it every process that it traces.
 pub fn abort(reason: &str) -> ! {
-    say(&format!("{reason}; the session is ended"));
+    text::say(&format!("{reason}; the session is ended"));
     std::process::exit(FAILED.into())
 }
 

@@ -6,13 +6,14 @@ use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 
 use super::tasks::Caller;
-use super::{Request, Session, say};
+use super::{Request, Session};
 use crate::audit::{self, Config, Destination, Entry, Trail};
 use crate::confine::Reads;
 use crate::policy::{Layer, Rule};
 use crate::profile::Profile;
 use crate::report::Outcome;
 use crate::state::SessionFolder;
+use crate::text::say;
 use crate::{files, text};
 
 static LIFE_CYCLE: Rule = Rule::allow("session", "");

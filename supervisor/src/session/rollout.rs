@@ -5,13 +5,13 @@ use std::collections::{BTreeSet, HashSet};
 use anyhow::bail;
 use parking_lot::Mutex;
 
-use super::say;
 use crate::audit::Entry;
 use crate::policy::hosts::{self, Host};
 use crate::policy::rule::Permit;
 use crate::policy::{Action, Decision, Layer, Policy, Rule};
 use crate::profile::Profile;
 use crate::text;
+use crate::text::say;
 
 /// How many different actions the summary and the reports keep. The trail has them all.
 const MAX_KEPT: usize = 1000;

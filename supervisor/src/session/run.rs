@@ -18,7 +18,7 @@ use nix::unistd::Pid;
 use super::command::Command;
 use super::setup::{Place, Start, set_up};
 use super::tasks::Image;
-use super::{FAILED, Reporter, Session, deadline, ending, limits, record, say, signals, summary, terms, tracer};
+use super::{FAILED, Reporter, Session, deadline, ending, limits, record, signals, summary, terms, tracer};
 use crate::broker::Service;
 use crate::canary::Report;
 use crate::confine::Reads;
@@ -28,9 +28,10 @@ use crate::report::Outcome;
 use crate::snapshot::{self, store::Store};
 use crate::state::Places;
 use crate::sys::launch::{self, Plan};
+use crate::text::say;
 use crate::{audit, files, sys, text};
 
-/// The flags that concern how a session runs, and not its policy.
+// The flags that concern how a session runs, and not its policy.
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct Flags {
     /// Who judges reads
@@ -150,13 +151,13 @@ fn supervise(request: &Request<'_>, command: Option<Command>) -> anyhow::Result<
 }
 
 fn follow(request: &Request<'_>, place: &Place, start: Start) -> anyhow::Result<Ending> {
-    keep_house(place.store.clone())?;
     prctl::set_child_subreaper(true)?;
     let (started, root) = mpsc::channel::<Pid>();
     let ending = thread::scope(|scope| {
         let tracer = scope.spawn(|| confined(place, start, started));
         if let (Ok(root), session) = (root.recv(), place.session.clone()) {
             thread::spawn(move || signals::forward(&session, root));
+            keep_house(place.store.clone());
             let remembered = place.settings.iter().try_for_each(|settings| settings.remember());
             remembered
                 .unwrap_or_else(|error| say(&format!("cannot remember the settings for the next session: {error}")));
@@ -206,13 +207,13 @@ fn confined(place: &Place, mut start: Start, started: mpsc::Sender<Pid>) -> anyh
     Ok(Ending { canary, status, exec_error: child.exec_error(), broker })
 }
 
-/// Archives earlier sessions while this one runs. It may be cut off at any point.
-fn keep_house(store: Store) -> std::io::Result<()> {
+/// Archives earlier sessions while this one runs. It may be cut off at any point, or never start.
+fn keep_house(store: Store) {
     const DELAY: Duration = Duration::from_secs(5);
     let work = move || {
         thread::sleep(DELAY);
         let _ = sys::process::lower_own_priority();
         let _ = store.collect(Some(&mut Progress::hidden()));
     };
-    thread::Builder::new().spawn(work).map(drop)
+    let _ = thread::Builder::new().spawn(work);
 }

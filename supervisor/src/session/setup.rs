@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::command::Command;
 use super::witness::Witness;
-use super::{Request, Session, record, say, signals};
+use super::{Request, Session, record, signals};
 use crate::approval::Approvals;
 use crate::broker::{Broker, Outside};
 use crate::canary::Stage;
@@ -32,6 +32,7 @@ use crate::snapshot::{Rebuildable, Recorder};
 use crate::stage::Site;
 use crate::state::{Record, SessionFolder};
 use crate::sys::launch::Exec;
+use crate::text::say;
 use crate::{files, sys, text};
 
 /// The session's private temp folder, removed with all that it holds.
@@ -88,7 +89,6 @@ pub fn set_up(request: &Request<'_>, mut command: Option<Command>) -> anyhow::Re
         let filter = Filter::new(Mode { reads, scoped_signals: kernel.scopes_signals(), udp })?;
         filter.program().map(|program| (filter, program))
     };
-    // A third of the start-up time, so it runs beside the rest.
     let (udp, unstaged) = (request.options.allow_udp, request.options.origin.is_none());
     let around: Option<PathBuf> = unstaged.then(|| request.workspace.to_owned());
     let aside = move || (compile(udp), around.and_then(|it| Repository::around(&it)), integrity::binary(&places));

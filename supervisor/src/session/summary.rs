@@ -1,23 +1,16 @@
 //! What the user reads on stderr when a session ends.
 
-use std::io::Write;
 use std::path::Path;
 
 use super::Session;
 use crate::audit::Entry;
 use crate::policy::path_set::PathSet;
 use crate::snapshot::{Change, Kind, git_folder_of};
-use crate::text;
+use crate::text::{self, more, say};
 
 /// How many paths, and how many targets of one rule, are named.
 const SHOWN_CHANGES: usize = 8;
 const SHOWN_TARGETS: usize = 4;
-
-/// A closed stderr is no reason to fail.
-pub fn say(message: &str) {
-    let lines: Vec<String> = message.split('\n').map(|line| text::escape(line.as_bytes())).collect();
-    let _ = writeln!(std::io::stderr(), "supervise: {}", lines.join("\n"));
-}
 
 pub fn print(session: &Session, changes: anyhow::Result<Vec<Change>>, notable: &PathSet, quiet: bool) {
     if let Some(error) = session.trail.failure() {
@@ -66,10 +59,6 @@ fn changed(changes: &[Change], workspace: &Path, notable: &PathSet) -> Option<Ve
     }
     lines.extend(more(plain.len(), SHOWN_CHANGES, "  "));
     Some(lines)
-}
-
-fn more(total: usize, shown: usize, indent: &str) -> Option<String> {
-    (total > shown).then(|| format!("{indent}and {} more", total - shown))
 }
 
 fn refused(refusals: &[(Entry, usize)], workspace: &Path) -> Option<Vec<String>> {

@@ -1,17 +1,15 @@
 //! Who belongs to the session, and what each of them runs.
 
-use std::fs::File;
-use std::io::Read;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
-use bstr::ByteSlice;
 use nix::unistd::Pid;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::policy::script::Watch;
+use crate::proc::Status;
 use crate::snapshot::Author;
 use crate::sys::fs::FileId;
 use crate::sys::process;
@@ -94,43 +92,6 @@ pub struct Tasks {
     ended: FxHashSet<Pid>,
     /// Who was just killed for going past the limit.
     culprit: Option<Caller>,
-}
-
-/// `/proc/TID/status`. The name in it is escaped, so it cannot forge a line.
-pub struct Status(Vec<u8>);
-
-impl Status {
-    pub fn of(tid: Pid) -> Option<Self> {
-        Self::read(&format!("/proc/{tid}/status"))
-    }
-
-    /// Also for the other files of `/proc` that have this form.
-    pub fn read(path: &str) -> Option<Self> {
-        let mut content = Vec::with_capacity(4096);
-        File::open(path).ok()?.take(1 << 20).read_to_end(&mut content).ok()?;
-        Some(Self(content))
-    }
-
-    fn field(&self, name: &str) -> Option<&str> {
-        let value =
-            ByteSlice::lines(&self.0[..]).find_map(|line| line.strip_prefix(name.as_bytes())?.strip_prefix(b":"))?;
-        str::from_utf8(value.trim_ascii()).ok()
-    }
-
-    pub fn pid(&self, name: &str) -> Option<Pid> {
-        self.field(name)?.parse().ok().map(Pid::from_raw)
-    }
-
-    /// The signals that would have no effect, as a bit set.
-    pub fn ignored(&self) -> u64 {
-        let by_default: u64 =
-            [libc::SIGCHLD, libc::SIGURG, libc::SIGWINCH].iter().map(|signal| 1 << (signal - 1)).sum();
-        self.number("SigIgn", 16).unwrap_or(0) | by_default & !self.number("SigCgt", 16).unwrap_or(u64::MAX)
-    }
-
-    pub fn number(&self, name: &str, radix: u32) -> Option<u64> {
-        u64::from_str_radix(self.field(name)?, radix).ok()
-    }
 }
 
 impl Default for Tasks {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::Request;
-use super::deadline::{self, Deadline};
+use super::deadline::Deadline;
 use super::limits::{self, Limits};
 use super::rollout::{Kind, Rollout};
 use crate::profile::Profile;
@@ -15,10 +15,10 @@ use crate::report::{Target, github};
 #[group(id = "terms")]
 pub struct Flags {
     /// End the session after this long, such as 20m, and exit with 124
-    #[arg(long, value_name = "DURATION", value_parser = deadline::parse)]
+    #[arg(long, value_name = "DURATION", value_parser = crate::units::timeout)]
     pub timeout: Option<Duration>,
     /// How long a session that has timed out or is cancelled has until it is killed [default: 5s]
-    #[arg(long, value_name = "DURATION", value_parser = deadline::parse)]
+    #[arg(long, value_name = "DURATION", value_parser = crate::units::timeout)]
     pub grace: Option<Duration>,
     /// Exit with 3 if anything was refused
     #[arg(long)]

@@ -11,10 +11,11 @@ use nix::fcntl::AT_FDCWD;
 use nix::sys::ptrace;
 use nix::unistd::Pid;
 
-use super::tasks::{Expected, Status};
+use super::tasks::Expected;
 use super::{Session, limits, signals};
 use crate::policy::Rule;
 use crate::policy::rule::Permit;
+use crate::proc::Status;
 use crate::report::Outcome;
 use crate::sys::trace::{self, Event};
 use crate::{sys, text};
@@ -103,6 +104,9 @@ fn end_the_rest(session: &Arc<Session>) -> std::io::Result<()> {
         Outcome::Cancelled => 2,
         _ => ENDING.len(),
     };
+    if !trace::has_tracees() {
+        return Ok(());
+    }
     let end = move || {
         for (delay, signal) in ENDING.into_iter().take(steps) {
             thread::sleep(delay);

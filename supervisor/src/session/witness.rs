@@ -145,11 +145,11 @@ impl Witness {
     pub fn finish(&self, session: &Session) -> bool {
         self.drain(session);
         if let lost @ 1.. = self.probes.lock().1 {
-            super::say(&format!("the probes lost {}, which could not be checked", text::count(lost as usize, "event")));
+            text::say(&format!("the probes lost {}, which could not be checked", text::count(lost as usize, "event")));
         }
         let has_objected = self.has_objected.load(Ordering::SeqCst);
         if has_objected {
-            super::say(
+            text::say(
                 "the probes saw an action that the broker never allowed, so the session was ended; see `supervise log --refused`",
             );
         }

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::INLINE_SIZE;
 use super::journal::{Content, Journal, PACK, VERSION};
 use crate::progress::Progress;
-use crate::{files, paths, state};
+use crate::{files, paths};
 
 const FOLDER: &str = "store.git";
 const DRAFT: &str = "store.part";
@@ -180,7 +180,7 @@ fn fill(journal: &Journal, workspace: &Path, draft: &Path, progress: &mut Progre
         git.reference("refs/heads/main", head.id(), true, "")?;
     }
     let objects = Objects { v: VERSION, objects: objects.into_iter().map(|(key, id)| (key, id.to_string())).collect() };
-    state::private_file(&draft.join(OBJECTS))?
+    files::private_file(&draft.join(OBJECTS))?
         .write_all(&serde_json::to_vec(&objects)?)
         .context("cannot write the list of contents")
 }

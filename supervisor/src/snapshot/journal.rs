@@ -14,8 +14,9 @@ use serde::{Deserialize, Serialize};
 use super::Kind;
 use super::archive::Archive;
 use super::tree::Print;
+use crate::files;
 use crate::sys::fs::Stat;
-use crate::{paths, state, text};
+use crate::{paths, text};
 
 pub const VERSION: u32 = 1;
 pub const SAVED: &str = "saved.jsonl";
@@ -179,7 +180,7 @@ impl Journal {
     /// All of it or none: a part would pass for the whole.
     pub fn write_left(&self, left: &[Left]) -> io::Result<()> {
         let draft = self.folder.join("left.part");
-        let mut writer = BufWriter::new(state::private_file(&draft)?);
+        let mut writer = BufWriter::new(files::private_file(&draft)?);
         for ((path, _), left) in self.saved.iter().zip(left) {
             writer.write_all(&line_at(path, left)?)?;
         }

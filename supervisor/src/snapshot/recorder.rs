@@ -17,7 +17,7 @@ use super::Author;
 use super::journal::{self, Checkpoint, Content, Image, Version};
 use super::space::Space;
 use super::store::Store;
-use crate::state::{self, SessionFolder};
+use crate::state::SessionFolder;
 use crate::sys::fs::{FileId, Stat};
 use crate::{files, paths};
 
@@ -77,8 +77,8 @@ impl Recorder {
 
     pub fn create_in(store: &Store, folder: PathBuf) -> anyhow::Result<Self> {
         let create = || -> io::Result<Self> {
-            state::private_folder(&folder)?;
-            let file = |name: &str| state::private_file(&folder.join(name)).map(|file| (file, 0));
+            files::private_folder(&folder)?;
+            let file = |name: &str| files::private_file(&folder.join(name)).map(|file| (file, 0));
             Ok(Self {
                 space: Arc::new(Space::start(store.clone(), folder.clone())?),
                 journal: file(journal::SAVED)?,
@@ -172,7 +172,7 @@ impl Recorder {
         let path = self.folder.join(format!("refused-{:016x}", xxh3_64(content)));
         if !path.exists() {
             self.space.take(content.len() as u64)?;
-            io::Write::write_all(&mut state::private_file(&path)?, content)?;
+            io::Write::write_all(&mut files::private_file(&path)?, content)?;
         }
         Ok(path)
     }

@@ -11,7 +11,7 @@ use bytesize::ByteSize;
 use super::archive;
 use super::journal::{self, Journal};
 use crate::progress::Progress;
-use crate::state::{self, Places, SessionFolder};
+use crate::state::{Places, SessionFolder};
 use crate::{files, paths};
 
 /// In a running session's snapshots: how many bytes it may hold.
@@ -169,7 +169,7 @@ impl Store {
 
     /// Applies the limits, and clears up after killed sessions. With `progress`, it also archives, which is slow.
     pub fn collect(&self, mut progress: Option<&mut Progress>) -> anyhow::Result<Collected> {
-        state::private_folder(&self.places.state)?;
+        files::private_folder(&self.places.state)?;
         open_number(&self.places.state.join("collected"))?.set_modified(SystemTime::now())?;
         let (copies, failures) = crate::stage::sweep(&self.places);
         let mut collected = Collected { before: self.count()?.1, copies, failures, ..Collected::default() };

@@ -15,9 +15,10 @@ use super::side::{Print, Side};
 use crate::policy::landing::git_folder;
 use crate::profile::{Options, Profile};
 use crate::report::Changed;
-use crate::session::{self, FAILED, Reporter, Request, say};
+use crate::session::{self, FAILED, Reporter, Request};
 use crate::snapshot::diff::{Blob, Compared, MAX_SHOWN, blob_of};
 use crate::state::Places;
+use crate::text::say;
 use crate::{files, paths, sys, text};
 
 /// How many changes the summary names.
@@ -40,10 +41,7 @@ fn recipe_of(request: &Request<'_>, name: &OsString) -> anyhow::Result<Recipe> {
             }
             _ => Ok(profile.clone()),
         });
-    let program: Option<PathBuf> = match is_path(name.as_ref()) {
-        true => Some(name.into()),
-        false => files::find_program(name, &std::env::var_os("PATH").unwrap_or_default()),
-    };
+    let program: Option<PathBuf> = files::find_command(name);
     let whole = |path: Option<&PathBuf>| path.map(|path| std::path::absolute(path).map(OsString::from)).transpose();
     Ok(Recipe {
         profile: profile.transpose()?,
@@ -118,9 +116,7 @@ fn summary(changes: &[Change], shelf: &Shelf) -> String {
     for (path, change) in lines.iter().take(SHOWN) {
         summary += &format!("\n  {:8} {}", change.kind(), text::path(path));
     }
-    if lines.len() > SHOWN {
-        summary += &format!("\n  and {} more", lines.len() - SHOWN);
-    }
+    summary.extend(text::more(lines.len(), SHOWN, "\n  "));
     summary
 }
 

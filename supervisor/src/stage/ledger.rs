@@ -11,11 +11,11 @@ use super::side::Side;
 use crate::audit::{self, Config, Destination, Entry, Trail};
 use crate::policy::Layer;
 use crate::profile::Profile;
-use crate::session::say;
 use crate::snapshot::store::Store;
 use crate::snapshot::{self, Author, Image, Recorder};
 use crate::state::{Places, Record, SessionFolder};
 use crate::sys::fs::{FileId, open_own};
+use crate::text::say;
 use crate::{files, text};
 
 type Plan = (Store, Record, Vec<(Layer, audit::Settings)>);

@@ -20,8 +20,8 @@ use super::{Conflict, Site};
 use crate::policy::landing::git_folder;
 use crate::policy::path_set::PathSet;
 use crate::profile::Profile;
-use crate::session::say;
 use crate::sys::fs::Stat;
+use crate::text::say;
 use crate::{paths, text};
 
 /// File times come from a coarse clock, so a file that changed this recently can change again unseen.

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 
-use crate::audit::{Age, Size};
 use crate::policy::Layer;
 use crate::policy::path_set::{PathSet, Pattern};
 use crate::profile::Profile;
 use crate::text;
+use crate::units::{Age, Size};
 
 #[derive(Clone, Default, serde::Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields)]

@@ -1,18 +1,19 @@
 //! The folder that holds one copy and its records, and the sweep of those that nobody needs.
 
 use std::ffi::OsString;
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::pair::{Agreed, Base};
 use super::settings::Terms;
 use crate::profile::Profile;
-use crate::state::{self, Places, SessionFolder};
+use crate::random;
+use crate::state::{Places, SessionFolder};
 use crate::{files, paths, text};
 
 const VERSION: u32 = 1;
@@ -65,18 +66,8 @@ fn home_of(places: Option<&Places>) -> PathBuf {
     places.map_or_else(temp, |places| places.state.join("stages"))
 }
 
-/// Any doubt is a yes.
-fn is_live(folder: &Path) -> bool {
-    !File::open(folder).is_ok_and(|folder| folder.try_lock_shared().is_ok())
-}
-
-fn try_claim(folder: &Path) -> io::Result<Option<File>> {
-    let file = File::options().write(true).create(true).truncate(false).open(folder.join(CLAIM))?;
-    match file.try_lock() {
-        Ok(()) => Ok(Some(file)),
-        Err(TryLockError::WouldBlock) => Ok(None),
-        Err(TryLockError::Error(error)) => Err(error),
-    }
+fn claim_file(folder: &Path) -> io::Result<File> {
+    File::options().write(true).create(true).truncate(false).open(folder.join(CLAIM))
 }
 
 /// The base goes first, so that a kill cannot leave half a copy that reads as deletions.
@@ -106,18 +97,18 @@ impl Shelf {
         let kept_seconds: u64 = Terms::of(profile)?.max_age.as_secs();
         let record = Record { v: VERSION, workspace: workspace.clone(), kept_seconds, recipe };
         let create = || -> io::Result<Self> {
-            state::private_folder(&home)?;
+            files::private_folder(&home)?;
             sweep_in(&home, places);
             // No sweep looks at a folder between its making and its lock.
             let making = File::open(&home)?;
             making.lock_shared()?;
-            let path: PathBuf = home.join(format!("{:08x}", fastrand::u32(..)));
+            let path: PathBuf = home.join(random::id());
             fs::create_dir(&path)?;
             let life = File::open(&path)?;
             life.lock()?;
             let shelf = Self { path, record, life: Some(life), is_kept: false, claim: None };
-            state::replace_json(&shelf.path.join(RECORD), &shelf.record)?;
-            state::private_folder(&shelf.copy()).map(|()| shelf)
+            files::replace_json(&shelf.path.join(RECORD), &shelf.record)?;
+            files::private_folder(&shelf.copy()).map(|()| shelf)
         };
         create().with_context(|| format!("cannot make a copy in {}", text::path(&home)))
     }
@@ -144,7 +135,7 @@ impl Shelf {
     }
 
     pub fn is_live(&self) -> bool {
-        is_live(&self.path)
+        files::is_locked(&self.path)
     }
 
     pub fn kept_for(&self) -> Duration {
@@ -160,16 +151,10 @@ impl Shelf {
         self.is_kept = is_kept;
     }
 
-    /// Waits a little, since a sweep takes the lock for a moment.
     pub fn claim(&mut self) -> anyhow::Result<()> {
-        for _ in 0..40 {
-            self.claim = try_claim(&self.path).context("cannot lock the copy")?;
-            if self.claim.is_some() {
-                return Ok(());
-            }
-            std::thread::sleep(Duration::from_millis(25));
-        }
-        bail!("another `supervise apply` is at work on this copy")
+        let claim: Option<File> = files::lock_soon(|| claim_file(&self.path)).context("cannot lock the copy")?;
+        self.claim = Some(claim.context("another `supervise apply` is at work on this copy")?);
+        Ok(())
     }
 
     /// The caller has claimed it.
@@ -188,7 +173,7 @@ impl Shelf {
 
     pub(super) fn save_base(&self, base: &Base) -> anyhow::Result<()> {
         let paths: Vec<Line> = base.iter().map(|(path, agreed)| Line(path.clone(), agreed.clone())).collect();
-        state::replace_json(&self.path.join(BASE), &StoredBase { v: VERSION, paths })
+        files::replace_json(&self.path.join(BASE), &StoredBase { v: VERSION, paths })
             .context("cannot write beside the copy")
     }
 }
@@ -196,7 +181,10 @@ impl Shelf {
 impl Drop for Shelf {
     fn drop(&mut self) {
         // What stays is swept later.
-        if self.life.is_some() && !self.is_kept && try_claim(&self.path).is_ok_and(|claim| claim.is_some()) {
+        if self.life.is_some()
+            && !self.is_kept
+            && claim_file(&self.path).and_then(files::try_lock).is_ok_and(|claim| claim.is_some())
+        {
             let _ = remove(&self.path);
         }
     }
@@ -212,10 +200,13 @@ fn sweep_in(home: &Path, places: Option<&Places>) -> (usize, Vec<String>) {
     let list = || File::open(home).ok().filter(|home| home.lock().is_ok()).and_then(|_lock| files::list(home).ok());
     let (mut removed, mut failures): (usize, Vec<String>) = (0, Vec::new());
     for folder in list().unwrap_or_default().into_iter().filter(|entry| entry.is_dir).map(|entry| entry.path) {
-        if is_live(&folder) || is_awaited(&folder, places) {
+        if files::is_locked(&folder) || is_awaited(&folder, places) {
             continue;
         }
-        match try_claim(&folder).and_then(|claim| claim.map(|_claim| remove(&folder)).transpose()) {
+        match claim_file(&folder)
+            .and_then(files::try_lock)
+            .and_then(|claim| claim.map(|_claim| remove(&folder)).transpose())
+        {
             Ok(done) => removed += usize::from(done.is_some()),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             Err(error) => failures.push(format!("cannot remove {}: {error}", text::path(&folder))),

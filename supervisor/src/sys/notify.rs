@@ -1,6 +1,7 @@
 //! The seccomp listener. libseccomp 2.5 has neither descriptor injection nor synchronous wake-up.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -12,6 +13,8 @@ const ID_VALID: libc::Ioctl = 0x4008_2102;
 const ADDFD: libc::Ioctl = 0x4018_2103;
 const SET_FLAGS: libc::Ioctl = 0x4008_2104;
 const SYNC_WAKE_UP: libc::c_ulong = 1;
+/// After this many plain answers in a row, more are expected.
+const PLAIN_RUN: u64 = 8;
 
 /// The kernel's private "restart unless a handler forbids it".
 pub const ERESTARTSYS: i32 = 512;
@@ -25,21 +28,30 @@ pub struct Notification {
     pub args: [u64; 6],
 }
 
-pub struct Listener(OwnedFd);
+pub struct Listener {
+    fd: OwnedFd,
+    /// How many answers in a row have carried no descriptor.
+    plain_answers: AtomicU64,
+}
 
 impl Listener {
     pub fn new(fd: OwnedFd) -> Self {
+        Self { fd, plain_answers: AtomicU64::new(0) }
+    }
+
+    /// Whether the caller and the broker take turns on one core. That halves the cost of a plain answer. But a
+    /// descriptor always wakes the caller on another core, and then the two would chase each other with cold caches.
+    fn share_core(&self, is_shared: bool) {
         // Only a scheduling hint, which kernels before 6.6 do not know.
         // SAFETY: this request takes its argument by value.
-        unsafe { libc::ioctl(fd.as_raw_fd(), SET_FLAGS, SYNC_WAKE_UP) };
-        Self(fd)
+        unsafe { libc::ioctl(self.fd.as_raw_fd(), SET_FLAGS, if is_shared { SYNC_WAKE_UP } else { 0 }) };
     }
 
     /// # Safety
     /// `T` must be the structure that `request` takes.
     unsafe fn request<T>(&self, request: libc::Ioctl, argument: &mut T) -> nix::Result<i32> {
         // SAFETY: the caller vouches for the type, and the reference is valid for the call.
-        Errno::result(unsafe { libc::ioctl(self.0.as_raw_fd(), request, argument as *mut T) })
+        Errno::result(unsafe { libc::ioctl(self.fd.as_raw_fd(), request, argument as *mut T) })
     }
 
     pub fn receive(&self) -> nix::Result<Notification> {
@@ -62,12 +74,15 @@ impl Listener {
 
     /// Whether every process under the filter has gone.
     pub fn is_finished(&self) -> bool {
-        let mut fds = [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)];
+        let mut fds = [PollFd::new(self.fd.as_fd(), PollFlags::POLLIN)];
         poll(&mut fds, PollTimeout::ZERO).is_ok()
             && fds[0].revents().is_some_and(|events| events.contains(PollFlags::POLLHUP))
     }
 
     fn send(&self, id: u64, val: i64, error: i32, flags: u32) -> nix::Result<()> {
+        if self.plain_answers.fetch_add(1, Ordering::Relaxed) == PLAIN_RUN {
+            self.share_core(true);
+        }
         let mut response = libc::seccomp_notif_resp { id, val, error, flags };
         loop {
             // SAFETY: SEND reads a `seccomp_notif_resp`.
@@ -107,6 +122,9 @@ impl Listener {
     }
 
     fn add_with(&self, id: u64, fd: BorrowedFd<'_>, cloexec: bool, flags: u32, newfd: u32) -> nix::Result<i32> {
+        if self.plain_answers.swap(0, Ordering::Relaxed) > PLAIN_RUN {
+            self.share_core(false);
+        }
         let mut request = libc::seccomp_notif_addfd {
             id,
             flags,

@@ -124,7 +124,7 @@ pub fn last_id(scene: &Scene) -> String {
 }
 
 pub fn configure(scene: &Scene, audit: &str) {
-    scene.write("../.config/supervise/config.toml", format!("[audit]\n{audit}\n"));
+    scene.configure(format!("[audit]\n{audit}\n"));
 }
 
 /// Shell text that waits, with no event, for the test to make the file `name`.

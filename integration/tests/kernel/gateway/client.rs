@@ -32,7 +32,7 @@ pub fn gateway(scene: &Scene, flags: &[&str]) -> Command {
 }
 
 pub fn configure(scene: &Scene, text: &str) {
-    scene.write("../.config/supervise/config.toml", text);
+    scene.configure(text);
 }
 
 /// All the text of a tool's result, or of an error.

@@ -104,7 +104,7 @@ fn fail_on_deny_outranks_the_commands_own_status_and_ignores_quiet_refusals() {
     each_user(|scene| {
         scene.write(".env", SECRET);
         scene.write("../probe", "");
-        scene.write("../.config/supervise/config.toml", "files.quiet = [\"~/probe\"]");
+        scene.configure("files.quiet = [\"~/probe\"]");
         scene.supervised(&[], "cat .env || true").ok();
         for (script, status) in
             [("cat .env || true", 3), ("cat .env || exit 7", 3), ("exit 7", 7), ("! cat ~/probe", 0)]

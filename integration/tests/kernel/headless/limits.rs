@@ -42,7 +42,7 @@ fn the_lowest_limit_holds_whoever_sets_it() {
         assert_eq!(scene.supervised(flags, "ulimit -Hf").ok().prints(expected).stderr, "");
     };
     limit(&[], "unlimited\n");
-    scene.write("../.config/supervise/config.toml", "limits.file_size = \"8 KiB\"");
+    scene.configure("limits.file_size = \"8 KiB\"");
     scene.write(".supervise.toml", "limits.file_size = \"1 GiB\"");
     limit(&["--max-file-size", "1GiB"], "8\n");
     limit(&["--max-file-size", "6KiB"], "6\n");

@@ -7,6 +7,7 @@ use sha2::{Digest, Sha256};
 use super::slack;
 use crate::approval::{Choice, Question};
 use crate::policy::hosts::{Destination, Host};
+use crate::random;
 
 pub const VERSION: u32 = 1;
 pub const QUESTIONS: &str = "/v1/questions";
@@ -29,9 +30,7 @@ pub struct Answered {
 }
 
 pub fn nonce() -> anyhow::Result<String> {
-    let mut bytes: [u8; 32] = [0; 32];
-    getrandom::fill(&mut bytes).map_err(|error| anyhow!("the system has no random numbers: {error}"))?;
-    Ok(hex::encode(bytes))
+    random::token::<32>()
 }
 
 pub fn body(question: &Question) -> anyhow::Result<Vec<u8>> {

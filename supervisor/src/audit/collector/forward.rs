@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::audit::Event;
 use crate::audit::segments::{self, Lines, Position};
-use crate::session::say;
 use crate::text;
+use crate::text::say;
 
 const VERSION: u32 = 1;
 const BATCH: usize = 256 << 10;

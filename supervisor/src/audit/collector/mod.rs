@@ -24,9 +24,10 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::socket::{getsockopt, sockopt};
 use parking_lot::Mutex;
 
-use super::{Age, DEFAULT_SOCKET, Size};
-use crate::session::say;
+use super::DEFAULT_SOCKET;
 use crate::text;
+use crate::text::say;
+use crate::units::{Age, Size};
 use forward::Forwarder;
 use store::{Limits, Store};
 

@@ -9,8 +9,8 @@ use ureq::http::{HeaderName, HeaderValue, Uri};
 
 use super::forward::{self, Record, Sink};
 use crate::policy::Decision;
-use crate::session::say;
 use crate::text;
+use crate::text::say;
 
 /// Not a flag, since they hold credentials and anyone can read a command line.
 const HEADERS: &str = "OTEL_EXPORTER_OTLP_HEADERS";

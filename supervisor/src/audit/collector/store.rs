@@ -10,12 +10,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use bytesize::ByteSize;
+use nix::unistd::Pid;
 use parking_lot::Mutex;
 
 use crate::audit::chain::Head;
 use crate::audit::retention::OVERHEAD;
 use crate::audit::segments::{self, Lines, Position, Writer};
 use crate::audit::{END, Event};
+use crate::proc::Process;
 
 /// The collector's group is for those who may read the trails.
 const FOLDER_MODE: u32 = 0o750;
@@ -143,9 +145,8 @@ impl Store {
 
 /// A process that lives, by its id and its start time.
 fn identity(pid: i32) -> Option<String> {
-    let stat: String = String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/stat")).ok()?).into_owned();
-    let fields: Vec<&str> = stat.rsplit_once(')')?.1.split_whitespace().collect();
-    fields.get(19).filter(|_| fields[0] != "Z").map(|started| format!("{pid} {started}"))
+    let process = Process::of(Pid::from_raw(pid)).filter(|process| !process.is_zombie)?;
+    Some(format!("{pid} {}", process.started))
 }
 
 /// While a session's supervisor lives, no other process may continue its trail, also after we have restarted.

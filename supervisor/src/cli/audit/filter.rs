@@ -7,7 +7,7 @@ use regex::Regex;
 
 use crate::audit::Event;
 
-/// An event must pass each flag, by any of its values.
+// An event must pass each flag, by any of its values.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Filters")]
 pub struct Filter {

@@ -13,9 +13,9 @@ use anyhow::Context;
 
 use crate::audit::collector::{Collector, setup};
 use crate::audit::{self, spool};
-use crate::session::say;
 use crate::state::Places;
 use crate::text;
+use crate::text::say;
 
 #[derive(clap::Subcommand)]
 pub enum AuditTask {

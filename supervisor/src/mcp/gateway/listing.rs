@@ -10,7 +10,7 @@ use crate::mcp::message::{self, failure};
 use crate::mcp::methods::{Subject, only};
 use crate::mcp::pins::name_of;
 use crate::policy::tools::Kind;
-use crate::session::say;
+use crate::text::say;
 
 const MAX_NAME: usize = 256;
 /// How much of a question the definitions may take, unless there is just one.

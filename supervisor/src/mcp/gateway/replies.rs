@@ -8,8 +8,8 @@ use super::{Gateway, PROTOCOL, Pending, Phase};
 use crate::canary::integrity::digest;
 use crate::mcp::message::{self, Message, Outcome, failure};
 use crate::mcp::methods::{self, CANCELLED, PROGRESS, only};
-use crate::session::say;
 use crate::text;
+use crate::text::say;
 
 /// How many cursors and tasks are remembered.
 const MAX_KEPT: usize = 1024;

@@ -6,6 +6,7 @@ use wildmatch::WildMatch;
 use super::INSTALL_SCRIPTS;
 use crate::policy::files::Scope;
 use crate::policy::mixed::{Format, MixedFile};
+use crate::text;
 
 /// Each also with `pre` and `post` before it.
 const NPM_EVENTS: [&str; 9] = [
@@ -68,8 +69,7 @@ impl Manifest {
 fn install_scripts(package: &[u8]) -> Vec<String> {
     let around = |name: &str| ["", "pre", "post"].map(|prefix| format!("{prefix}{name}"));
     let mut names: Vec<String> = NPM_EVENTS.into_iter().flat_map(around).collect();
-    let package: Value =
-        serde_json::from_slice(package.strip_prefix(b"\xef\xbb\xbf").unwrap_or(package)).unwrap_or_default();
+    let package: Value = serde_json::from_slice(text::without_bom(package)).unwrap_or_default();
     let Some(scripts) = package["scripts"].as_object() else { return names };
     if scripts.len() > MAX_SCRIPTS {
         return vec!["*".to_owned()];

@@ -26,7 +26,8 @@ use tokio::sync::Semaphore;
 
 use super::secret::Secret;
 use super::wire;
-use crate::session::say;
+use crate::net::next_connection;
+use crate::text::say;
 
 const MAX_CONNECTIONS: usize = 256;
 const MAX_HEAD: usize = 16 << 10;
@@ -58,11 +59,7 @@ async fn listen(address: SocketAddr, routes: Arc<Routes>) -> anyhow::Result<()> 
     let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
         let place = places.clone().acquire_owned().await?;
-        let Ok((stream, _)) = listener.accept().await else {
-            // Out of descriptors, until a connection ends.
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            continue;
-        };
+        let (stream, _) = next_connection(&listener).await;
         let routes = routes.clone();
         let service = service_fn(move |request| serve(routes.clone(), request));
         let mut server = hyper::server::conn::http1::Builder::new();

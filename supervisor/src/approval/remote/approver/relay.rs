@@ -9,7 +9,7 @@ use anyhow::{Context, ensure};
 use crate::approval::Question;
 use crate::approval::remote::{secret, slack, wire};
 use crate::net::client;
-use crate::session::say;
+use crate::text::say;
 
 const MAX_QUEUED: usize = 64;
 const REQUEST_TIME: Duration = Duration::from_secs(10);

@@ -15,8 +15,8 @@ use super::relay::Relay;
 use crate::approval::Choice;
 use crate::approval::remote::secret::Secret;
 use crate::approval::remote::wire::{self, Answered, Asked};
-use crate::session::say;
 use crate::text;
+use crate::text::say;
 
 pub type Reply = Response<String>;
 

@@ -1,0 +1,95 @@
+//! What `/proc` says about a task.
+
+use std::fs::File;
+use std::io::Read;
+
+use bstr::ByteSlice;
+use nix::unistd::Pid;
+
+/// `/proc/TID/status`. The name in it is escaped, so it cannot forge a line.
+pub struct Status(Vec<u8>);
+
+impl Status {
+    pub fn of(tid: Pid) -> Option<Self> {
+        Self::read(&format!("/proc/{tid}/status"))
+    }
+
+    /// What `fdinfo` says of one of a task's descriptors, which has the same form.
+    pub fn of_descriptor(tid: Pid, fd: i32) -> Option<Self> {
+        Self::read(&format!("/proc/{tid}/fdinfo/{fd}"))
+    }
+
+    fn read(path: &str) -> Option<Self> {
+        let mut content = Vec::with_capacity(4096);
+        File::open(path).ok()?.take(1 << 20).read_to_end(&mut content).ok()?;
+        Some(Self(content))
+    }
+
+    pub fn field(&self, name: &str) -> Option<&str> {
+        let value =
+            ByteSlice::lines(&self.0[..]).find_map(|line| line.strip_prefix(name.as_bytes())?.strip_prefix(b":"))?;
+        str::from_utf8(value.trim_ascii()).ok()
+    }
+
+    pub fn pid(&self, name: &str) -> Option<Pid> {
+        self.field(name)?.parse().ok().map(Pid::from_raw)
+    }
+
+    /// The signals that would have no effect, as a bit set.
+    pub fn ignored(&self) -> u64 {
+        let by_default: u64 =
+            [libc::SIGCHLD, libc::SIGURG, libc::SIGWINCH].iter().map(|signal| 1 << (signal - 1)).sum();
+        self.number("SigIgn", 16).unwrap_or(0) | by_default & !self.number("SigCgt", 16).unwrap_or(u64::MAX)
+    }
+
+    pub fn number(&self, name: &str, radix: u32) -> Option<u64> {
+        u64::from_str_radix(self.field(name)?, radix).ok()
+    }
+}
+
+/// `/proc/PID/stat`.
+pub struct Process {
+    pub is_zombie: bool,
+    pub parent: Pid,
+    /// The major and minor number of its controlling terminal.
+    pub terminal: Option<(u32, u32)>,
+    /// It still runs the program that it was forked from.
+    pub is_fork: bool,
+    /// In clock ticks since the boot.
+    pub started: u64,
+}
+
+impl Process {
+    pub fn of(pid: Pid) -> Option<Self> {
+        let mut buffer: [u8; 1024] = [0; 1024];
+        let length: usize = File::open(format!("/proc/{pid}/stat")).ok()?.read(&mut buffer).ok()?;
+        Self::parse(&buffer[..length])
+    }
+
+    fn parse(line: &[u8]) -> Option<Self> {
+        // The name before this can hold anything.
+        let fields: Vec<&str> = line.rsplit_once_str(") ")?.1.to_str().ok()?.split(' ').take(20).collect();
+        let number = |index: usize| fields.get(index)?.parse::<i64>().ok();
+        let device: u64 = u64::from(number(4)? as u32);
+        Some(Self {
+            is_zombie: fields[0] == "Z",
+            parent: Pid::from_raw(number(1)? as i32),
+            terminal: (device != 0).then(|| (libc::major(device), libc::minor(device))),
+            is_fork: number(6)? & i64::from(libc::PF_FORKNOEXEC) != 0,
+            started: number(19)? as u64,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_forge_a_field() {
+        let read = Process::parse(b"9 (\xff) Z 1 1) S 7 9 9 34817 9 4194368 0 0 0 0 0 0 0 0 20 0 1 0 555 0\n").unwrap();
+        assert_eq!((read.is_zombie, read.parent.as_raw(), read.terminal), (false, 7, Some((136, 1))));
+        assert_eq!((read.is_fork, read.started), (true, 555));
+        assert!(Process::parse(b"9 (sh) S 7").is_none());
+    }
+}
