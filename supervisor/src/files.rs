@@ -84,7 +84,8 @@ pub fn is_direct(path: &Path) -> bool {
 
 /// A regular file of at most `limit` bytes. A FIFO in its place does not block.
 pub fn read_small(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
+    let flags: OFlag = OFlag::O_NONBLOCK | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
+    let file = File::from(sys::fs::past_lease(|| openat(AT_FDCWD, path, flags, Mode::empty()))?);
     if !file.metadata()?.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }

@@ -53,6 +53,19 @@ fn a_refused_read_does_not_wake_the_writer_of_a_fifo() {
 }
 
 #[test]
+fn a_refused_read_does_not_break_a_lease() {
+    let holder = "import fcntl, signal, subprocess, tempfile
+with tempfile.NamedTemporaryFile(dir='/tmp') as file:
+    signal.signal(signal.SIGIO, lambda *_: (print('broken'), fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)))
+    fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+    for start in ['supervise', '--quiet', '--'], []:
+        print(subprocess.call([*start, 'cat', file.name]))";
+    each_user(|scene| {
+        scene.run(scene.command("python3").args(["-c", holder])).ok().prints("1\nbroken\n0\n");
+    });
+}
+
+#[test]
 fn a_secret_cannot_be_changed_or_run() {
     for attempt in ["echo x >> .env", "rm .env", "chmod 777 .env", "echo x > new; mv new .env"] {
         guard("secrets", SETUP, attempt);

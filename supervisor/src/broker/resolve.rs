@@ -65,13 +65,13 @@ impl Purpose {
         }
     }
 
-    /// Saves opening the file a second time. Never for a secret, nor for what opening can set off: a FIFO, a device or a
-    /// file of the kernel's.
+    /// Saves opening the file a second time. Never for a name that may be refused, since an open breaks a lease and
+    /// alerts watchers, nor for what opening can set off: a FIFO, a device or a file of the kernel's.
     fn open_at_once(self, call: &Call<'_>, spelled: &[u8], path: &Path) -> Option<nix::Result<OwnedFd>> {
         match self {
             Self::Handle | Self::Create => None,
             Self::Read(_) if ["/proc", "/sys"].iter().any(|root| paths::within(path, Path::new(root))) => None,
-            Self::Read(_) if call.session.policy.files.may_be_secret(path) => None,
+            Self::Read(_) if !call.session.policy.files.is_plainly_readable(path) => None,
             Self::Read(flags) => Some(fs::open_regular(spelled, flags)),
         }
     }

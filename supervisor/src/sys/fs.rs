@@ -5,6 +5,7 @@ use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use nix::NixPath;
 use nix::errno::Errno;
@@ -156,9 +157,20 @@ pub fn reopen(handle: impl AsFd, flags: OFlag) -> nix::Result<OwnedFd> {
     nix::fcntl::openat(descriptors()?, handle.as_fd().as_raw_fd().to_string().as_str(), flags, Mode::empty())
 }
 
+/// Tries again for a moment while a lease is in the way, as it is while a supervisor rewrites an agent's settings.
+pub fn past_lease<T>(attempt: impl Fn() -> nix::Result<T>) -> nix::Result<T> {
+    for _ in 0..10 {
+        match attempt() {
+            Err(Errno::EAGAIN) => std::thread::sleep(Duration::from_millis(2)),
+            other => return other,
+        }
+    }
+    attempt()
+}
+
 /// Opens a regular file for reading, also one of ours whose mode forbids it.
 pub fn open_own(handle: impl AsFd, stat: &Stat) -> nix::Result<File> {
-    let open = || reopen(&handle, OFlag::O_RDONLY | OFlag::O_NONBLOCK).map(File::from);
+    let open = || past_lease(|| reopen(&handle, OFlag::O_RDONLY | OFlag::O_NONBLOCK)).map(File::from);
     match open() {
         Err(Errno::EACCES) if stat.mode & 0o400 == 0 && set_mode(&handle, stat.permissions() | 0o400).is_ok() => {
             let file = open();
@@ -175,10 +187,15 @@ pub fn has_no_writer(file: impl AsFd) -> bool {
     unsafe { libc::fcntl(fd, libc::F_SETLEASE, libc::F_RDLCK) == 0 }
 }
 
-/// Keeps everyone from opening `file` until the caller closes it. False if someone has it open already.
-pub fn take_alone(file: impl AsFd) -> bool {
+/// Does `work` while nobody else can open `file`. Fails if someone keeps it open.
+pub fn alone<T>(file: impl AsFd, work: impl FnOnce() -> T) -> nix::Result<T> {
     // SAFETY: F_SETLEASE takes an integer.
-    unsafe { libc::fcntl(file.as_fd().as_raw_fd(), libc::F_SETLEASE, libc::F_WRLCK) == 0 }
+    let lease = |kind: i32| Errno::result(unsafe { libc::fcntl(file.as_fd().as_raw_fd(), libc::F_SETLEASE, kind) });
+    past_lease(|| lease(libc::F_WRLCK))?;
+    let result: T = work();
+    // At the latest it ends when the file is closed.
+    let _ = lease(libc::F_UNLCK);
+    Ok(result)
 }
 
 pub fn set_attribute(fd: impl AsFd, name: &CStr, value: &[u8], flags: i32) -> nix::Result<()> {

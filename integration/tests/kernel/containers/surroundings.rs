@@ -51,6 +51,16 @@ fn an_overlay_workspace_is_guarded_and_undone() {
     ran.ok().prints(&format!("overlayfs\n{SECRET}\nrefused\n"));
 }
 
+#[test]
+fn with_kernel_reads_settings_from_an_image_stay_readable() {
+    let Some(container) = Container::new(User::Current) else { return };
+    container.scene.write("../image/.claude.json", "{}");
+    let overlay = format!("--volume={}/image:/agent:O", container.scene.home.display());
+    let script = r#"HOME=/agent supervise --reads kernel --profile claude -- sh -ec \
+        'cd; echo {\"theme\": 1} > .claude.json.tmp; mv .claude.json.tmp .claude.json; cat .claude.json'"#;
+    container.with(&[&overlay]).plain(script).ok().prints("{\"theme\": 1}\n");
+}
+
 const TRACKED: &str =
     "git init -q; mkdir build; echo a > build/script; echo public > .env; git add -A; git commit -qm first";
 
