@@ -19,7 +19,6 @@ mod overlay;
 mod processes;
 mod procfs;
 mod programs;
-mod release;
 mod rename;
 mod replace;
 mod resolve;
@@ -62,7 +61,7 @@ type Job = Box<dyn FnOnce() -> nix::Result<Reply> + Send>;
 enum Reply {
     Value(i64),
     Descriptor {
-        fd: Arc<OwnedFd>,
+        fd: OwnedFd,
         cloexec: bool,
     },
     /// Lets the caller's own call run. Sound only if the verdict read none of its memory, or is checked again.
@@ -116,7 +115,6 @@ pub struct Broker {
     piped_programs: OnceCell<Vec<String>>,
     pipes: RefCell<Pipes<Arc<commands::Stage>>>,
     losses: losses::Losses,
-    releaser: release::Releaser,
     sockets: sockets::Sockets,
     ipc: processes::IpcObjects,
     last_told: Option<(nix::unistd::Pid, String)>,
@@ -154,7 +152,6 @@ impl Broker {
             piped_programs: OnceCell::new(),
             pipes: RefCell::default(),
             losses: losses::Losses::new(),
-            releaser: release::Releaser::default(),
             sockets: sockets::Sockets::new(&session),
             ipc: processes::IpcObjects::default(),
             last_told: None,

@@ -158,7 +158,6 @@ impl Broker {
         if is_loss {
             self.losses.add(call.session.policy.deletion.limit);
         }
-        self.releaser.release(node);
         Ok(())
     }
 

@@ -4,7 +4,6 @@ use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::Arc;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl, openat};
@@ -13,7 +12,7 @@ use nix::sys::stat::Mode;
 use nix::unistd::{UnlinkatFlags, ftruncate, unlinkat};
 
 use super::call::Call;
-use super::resolve::{Found, Node, Place, Purpose};
+use super::resolve::{Found, Node, Place};
 use super::{Broker, DONE, Outcome, Reply, Stop};
 use crate::paths;
 use crate::policy::files::Access;
@@ -22,8 +21,8 @@ use crate::sys::fs;
 /// The bits that a new file may have: a set-id program would lend the user's rights to others.
 pub const PLAIN_MODE: u32 = 0o1777;
 
-pub fn descriptor(fd: impl Into<Arc<OwnedFd>>, flags: OFlag) -> Reply {
-    Reply::Descriptor { fd: fd.into(), cloexec: flags.contains(OFlag::O_CLOEXEC) }
+pub fn descriptor(fd: OwnedFd, flags: OFlag) -> Reply {
+    Reply::Descriptor { fd, cloexec: flags.contains(OFlag::O_CLOEXEC) }
 }
 
 fn in_memory(content: &[u8], flags: OFlag) -> nix::Result<OwnedFd> {
@@ -56,8 +55,7 @@ impl Broker {
         let follow = !exclusive && !flags.contains(OFlag::O_NOFOLLOW);
         // A program outside may take the name between the lookup and the creation.
         for _ in 0..4 {
-            return match self.procfs.resolve(call, from, &name, follow, Purpose::of_open(flags))? {
-                Found::Open(node) => Ok(self.admit_read(call, &node, flags)?.unwrap_or(descriptor(node.handle, flags))),
+            return match self.procfs.resolve(call, from, &name, follow, creating)? {
                 Found::Node(_) if exclusive => Err(Errno::EEXIST.into()),
                 Found::Node(node) => self.open_node(call, &node, flags, mode),
                 Found::Free(_) if !creating => Err(Errno::ENOENT.into()),
@@ -136,11 +134,16 @@ impl Broker {
             libc::S_IFCHR | libc::S_IFBLK => return self.open_device(call, node, flags, writing),
             _ => {}
         }
-        if !writing {
-            if let Some(substitute) = self.admit_read(call, node, flags)? {
-                return Ok(substitute);
+        let given = self
+            .origins
+            .inherited(&node.stat, if writing && access == OFlag::O_RDONLY { OFlag::O_RDWR } else { access });
+        if self.procfs.is_anonymous(node) || given || self.procfs.settles(call, node, writing)? {
+            // No file of the workspace, or one that the user handed over.
+        } else if !writing {
+            self.judge_file(call, node, Access::Read)?;
+            if let Some(content) = call.session.network.names.substitute(&node.path, &call.session.policy.network) {
+                return Ok(descriptor(in_memory(content.as_bytes(), flags)?, flags));
             }
-        } else if self.needs_no_verdict(call, node, if access == OFlag::O_RDONLY { OFlag::O_RDWR } else { access })? {
         } else if !node.stat.is_file() {
             self.judge_file(call, node, Access::Write)?;
         } else if self.can_be_drafted(call, node) {
@@ -156,25 +159,6 @@ impl Broker {
             return Ok(Reply::Later(Box::new(move || fs::reopen(handle, flags).map(|fd| descriptor(fd, flags)))));
         }
         Ok(descriptor(self.outside.run(&[&node.path], move || fs::reopen(handle, flags))?, flags))
-    }
-
-    /// No file of the workspace, or one that the user handed over.
-    fn needs_no_verdict(&mut self, call: &Call<'_>, node: &Node, access: OFlag) -> Outcome<bool> {
-        Ok(self.procfs.is_anonymous(node)
-            || self.origins.inherited(&node.stat, access)
-            || self.procfs.settles(call, node, access != OFlag::O_RDONLY)?)
-    }
-
-    /// Fails unless the caller may read the file. Returns what it gets in the file's place, if anything.
-    fn admit_read(&mut self, call: &Call<'_>, node: &Node, flags: OFlag) -> Outcome<Option<Reply>> {
-        if self.needs_no_verdict(call, node, OFlag::O_RDONLY)? {
-            return Ok(None);
-        }
-        self.judge_file(call, node, Access::Read)?;
-        match call.session.network.names.substitute(&node.path, &call.session.policy.network) {
-            Some(content) => Ok(Some(descriptor(in_memory(content.as_bytes(), flags)?, flags))),
-            None => Ok(None),
-        }
     }
 
     fn prepare_write(&mut self, call: &Call<'_>, node: &Node) -> Outcome<()> {

@@ -41,40 +41,7 @@ pub struct Place {
 
 pub enum Found {
     Node(Node),
-    /// Its handle is the descriptor that the caller asks for. It has not been judged.
-    Open(Node),
     Free(Place),
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Purpose {
-    Handle,
-    /// A missing last component gives its place.
-    Create,
-    /// An `open` of a file with these flags, which change nothing.
-    Read(OFlag),
-}
-
-impl Purpose {
-    pub fn of_open(flags: OFlag) -> Self {
-        let others = OFlag::O_ACCMODE | OFlag::O_TRUNC | OFlag::O_EXCL | OFlag::O_PATH | OFlag::O_TMPFILE;
-        match flags.intersects(others) {
-            _ if flags.contains(OFlag::O_CREAT) => Self::Create,
-            true => Self::Handle,
-            false => Self::Read(flags),
-        }
-    }
-
-    /// Saves opening the file a second time. Never for a name that may be refused, since an open breaks a lease and
-    /// alerts watchers, nor for what opening can set off: a FIFO, a device or a file of the kernel's.
-    fn open_at_once(self, call: &Call<'_>, spelled: &[u8], path: &Path) -> Option<nix::Result<OwnedFd>> {
-        match self {
-            Self::Handle | Self::Create => None,
-            Self::Read(_) if ["/proc", "/sys"].iter().any(|root| paths::within(path, Path::new(root))) => None,
-            Self::Read(_) if !call.session.policy.files.is_plainly_readable(path) => None,
-            Self::Read(flags) => Some(fs::open_regular(spelled, flags)),
-        }
-    }
 }
 
 impl Node {
@@ -170,30 +137,22 @@ impl Procfs {
     }
 
     pub fn lookup(&self, call: &Call<'_>, from: i32, name: &[u8], follow: bool) -> Outcome<Node> {
-        match self.resolve(call, from, name, follow, Purpose::Handle)? {
-            Found::Node(node) | Found::Open(node) => Ok(node),
+        match self.resolve(call, from, name, follow, false)? {
+            Found::Node(node) => Ok(node),
             Found::Free(_) => Err(Errno::ENOENT.into()),
         }
     }
 
-    pub fn resolve(&self, call: &Call<'_>, from: i32, name: &[u8], follow: bool, purpose: Purpose) -> Outcome<Found> {
+    /// With `creating`, a missing last component gives its place.
+    pub fn resolve(&self, call: &Call<'_>, from: i32, name: &[u8], follow: bool, creating: bool) -> Outcome<Found> {
         if name.is_empty() {
             return Err(Errno::ENOENT.into());
         }
-        let creating: bool = purpose == Purpose::Create;
         // One open that forbids symlinks proves the spelling to be the real path.
         if let Some(whole) = self.spelled_out(call, from, name) {
             let ((folder, _, slash), path) = (split_last(&whole), paths::join(Path::new("/"), &whole));
             let open_folder = || open_exact(AT_FDCWD, folder, OFlag::O_PATH | OFlag::O_DIRECTORY);
-            let handle = match purpose.open_at_once(call, &whole, &path) {
-                Some(Ok(file)) => {
-                    let node = Node::new(file, path)?;
-                    return Ok(if node.stat.is_file() { Found::Open(node) } else { Found::Node(node) });
-                }
-                Some(Err(error @ (Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP))) if follow => Err(error),
-                _ => open_exact(AT_FDCWD, &whole[..], if follow { OFlag::O_PATH } else { HANDLE }),
-            };
-            match handle {
+            match open_exact(AT_FDCWD, &whole[..], if follow { OFlag::O_PATH } else { HANDLE }) {
                 Ok(handle) => return Ok(Found::Node(Node::new(handle, path)?)),
                 Err(Errno::ENOENT) if creating => {
                     return Ok(Found::Free(Place { folder: Arc::new(open_folder()?), path, slash }));

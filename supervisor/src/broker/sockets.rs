@@ -102,7 +102,7 @@ impl Broker {
                 if any_named(&call.session.policy.network.inert_udp, &call.caller.image.names) {
                     let fd = socket::create(domain, asked & !KIND | libc::SOCK_STREAM, 0)?;
                     self.sockets.inert.insert(fs::stat(&fd)?.id.inode);
-                    return Ok(Reply::Descriptor { fd: fd.into(), cloexec: asked & libc::SOCK_CLOEXEC != 0 });
+                    return Ok(Reply::Descriptor { fd, cloexec: asked & libc::SOCK_CLOEXEC != 0 });
                 }
                 return Err(call.refuse("connect", "a UDP socket".to_owned(), &DATAGRAMS, Errno::EACCES));
             }
@@ -117,7 +117,7 @@ impl Broker {
         }
         let fd = socket::create(domain, kind, protocol)?;
         self.sockets.copies.iter().try_for_each(|copies| copies.keep(&fd))?;
-        Ok(Reply::Descriptor { fd: fd.into(), cloexec: asked & libc::SOCK_CLOEXEC != 0 })
+        Ok(Reply::Descriptor { fd, cloexec: asked & libc::SOCK_CLOEXEC != 0 })
     }
 
     /// Our own descriptor on the caller's socket, which no other thread can swap, and its inode.

@@ -359,16 +359,6 @@ impl FilePolicy {
             || self.mixed.iter().any(|mixed| mixed.scope.paths.contains(path))
     }
 
-    /// Whether a grant lets this name be read, and no rule may refuse it.
-    pub fn is_plainly_readable(&self, path: &Path) -> bool {
-        let refuses = |(rule, condition): &(Rule, FileRule)| {
-            condition.on_read && rule.decision != Decision::Allow && condition.scope.paths.contains(path)
-        };
-        (self.read.contains(path) || self.is_writable(path))
-            && !self.hidden.contains(path)
-            && !self.rules.iter().any(refuses)
-    }
-
     /// The fixed paths that no program may read, and those that no program may change.
     pub fn closed_paths(&self, reading: bool) -> impl Iterator<Item = &PathBuf> {
         let rules = self

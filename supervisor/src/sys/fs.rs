@@ -107,24 +107,6 @@ pub fn open_exact<P: NixPath + ?Sized>(dir: impl AsFd, name: &P, flags: OFlag) -
     nix::fcntl::openat2(dir, name, how)
 }
 
-/// Like [`open_exact`], but it opens nothing other than a regular file. Older kernels cannot, and give `EINVAL`.
-pub fn open_regular(path: &[u8], flags: OFlag) -> nix::Result<OwnedFd> {
-    const OPENAT2_REGULAR: u64 = 1 << 32;
-    const EFTYPE: i32 = 134;
-    // Only this refusal shows that the flag is obeyed, and not dropped or refused by a filter.
-    static IS_KNOWN: LazyLock<bool> =
-        LazyLock::new(|| open(b"/", OFlag::O_RDONLY).is_err() && Errno::last_raw() == EFTYPE);
-    fn open(path: &[u8], flags: OFlag) -> nix::Result<OwnedFd> {
-        let flags: u64 = u64::from((flags | OFlag::O_CLOEXEC).bits() as u32) | OPENAT2_REGULAR;
-        let how: [u64; 3] = [flags, 0, libc::RESOLVE_NO_SYMLINKS];
-        // SAFETY: the name ends in NUL, `how` is laid out as `open_how`, and the descriptor is new.
-        path.with_nix_path(|path| unsafe {
-            super::adopt(libc::syscall(libc::SYS_openat2, libc::AT_FDCWD, path.as_ptr(), &how, size_of_val(&how)))
-        })?
-    }
-    if *IS_KNOWN { open(path, flags) } else { Err(Errno::EINVAL) }
-}
-
 /// A path that leads to exactly this open file, for calls that take no `O_PATH` descriptor.
 pub fn handle_path(fd: impl AsFd) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
