@@ -47,8 +47,8 @@ fn a_refused_read_does_not_wake_the_writer_of_a_fifo() {
     each_user(|scene| {
         let attempt =
             "mkfifo .env; (echo $LC_SECRET > .env) & until grep -q wait_for_partner /proc/$!/wchan; do :; done
-            supervise --quiet -- cat .env; timeout 10 cat .env";
-        scene.plain(attempt).ok().prints(&format!("{SECRET}\n")).says("Permission denied");
+            supervise --quiet -- cat .env || echo refused; timeout 10 cat .env";
+        scene.plain(attempt).ok().prints(&format!("refused\n{SECRET}\n")).says("Permission denied");
     });
 }
 
