@@ -63,7 +63,7 @@ fn a_layer_that_is_broken_from_outside_stops_the_start_and_is_named() {
             .plain(&format!("{outer} supervise doctor"))
             .exits(1)
             .says("FAILED canary")
-            .says("remedy: remove the outer");
+            .says("or remove the outer");
         scene.plain(&format!("{} supervise -- touch ran", scene.outer_filter(libc::SYS_pidfd_getfd, "1"))).ok();
     });
 }

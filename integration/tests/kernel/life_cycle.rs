@@ -20,6 +20,7 @@ fn the_exit_status_is_the_commands_own() {
         scene.cli(&["--", "./data"]).exits(126);
         scene.cli(&["--no-such-flag", "--", "true"]).exits(125);
         scene.cli(&["claude"]).exits(125).says("put `--` before it");
+        assert!(!scene.cli(&["approve"]).exits(125).says("<ID>").stderr.contains("put `--`"));
         scene.cli(&["--workspace", "missing", "--", "true"]).exits(125).says("missing");
         scene.cli(&["--allow-host", "a b", "--", "true"]).exits(125).says("no host name");
     });

@@ -80,7 +80,7 @@ fn kernel_rows() -> Vec<Row> {
 
 /// In a process of its own, since a session gives up its privileges and may end the process.
 fn canary_row() -> Row {
-    const REMEDY: &str = "remove the outer seccomp filter, debugger or sandbox, or correct what the message names";
+    const REMEDY: &str = "correct what the message names, or remove the outer seccomp filter, debugger or sandbox";
     match Command::new("/proc/self/exe").args(["canary", "--quiet"]).output() {
         Ok(output) if output.status.success() => {
             row("canary", "seccomp, Landlock, ptrace, snapshots and audit all hold", None)

@@ -23,7 +23,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
-use clap::error::{ContextKind, ContextValue};
+use clap::error::{ContextKind, ContextValue, ErrorKind as Mistake};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
 use crate::profile::{Options, Profile};
@@ -191,8 +191,11 @@ pub fn main() -> ExitCode {
         Err(mistake) => {
             let _ = mistake.print();
             let is_word = |word: &ContextValue| !word.to_string().starts_with('-');
-            if mistake.get(ContextKind::InvalidSubcommand).or(mistake.get(ContextKind::InvalidArg)).is_some_and(is_word)
-            {
+            let unknown: Option<&ContextValue> = match mistake.kind() {
+                Mistake::UnknownArgument => mistake.get(ContextKind::InvalidArg),
+                _ => mistake.get(ContextKind::InvalidSubcommand),
+            };
+            if unknown.is_some_and(is_word) {
                 text::say("to run a command, put `--` before it: supervise -- COMMAND");
             }
             return if mistake.use_stderr() { FAILED.into() } else { ExitCode::SUCCESS };
