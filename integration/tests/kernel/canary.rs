@@ -59,11 +59,7 @@ fn a_layer_that_is_broken_from_outside_stops_the_start_and_is_named() {
             assert!(!scene.has("ran"));
         }
         let outer = scene.outer_filter(libc::SYS_landlock_restrict_self, "0");
-        scene
-            .plain(&format!("{outer} supervise doctor"))
-            .exits(1)
-            .says("FAILED canary")
-            .says("or remove the outer");
+        scene.plain(&format!("{outer} supervise doctor")).exits(1).says("FAILED canary").says("or remove the outer");
         scene.plain(&format!("{} supervise -- touch ran", scene.outer_filter(libc::SYS_pidfd_getfd, "1"))).ok();
     });
 }
