@@ -75,6 +75,16 @@ fn a_storm_of_signals_interrupts_and_repeats_no_call() {
 }
 
 #[test]
+fn a_busy_caller_keeps_the_cores_that_it_was_given() {
+    each_user(|scene| {
+        scene.write("cores.py", include_str!("programs/cores.py"));
+        let native = scene.plain("python3 cores.py").ok();
+        assert_eq!(native.stdout.lines().count(), 4, "{native}");
+        scene.plain("supervise --quiet -- python3 cores.py").ok().prints(&native.stdout);
+    });
+}
+
+#[test]
 fn callers_that_are_killed_in_mid_call_leave_nothing_behind() {
     each_user(|scene| {
         scene.write("../../bin/kill.py", include_str!("programs/killed_callers.py"));

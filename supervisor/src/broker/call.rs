@@ -6,6 +6,7 @@ use std::sync::Arc;
 use nix::errno::Errno;
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 
+use super::handover::Handover;
 use super::{Outcome, Stop, UNLISTED};
 use crate::approval::{Consulted, Waiter};
 use crate::policy::{Action, Rule, Verdict};
@@ -22,6 +23,7 @@ pub struct Call<'a> {
     pub caller: Caller,
     pub session: &'a Arc<Session>,
     pub listener: &'a Arc<Listener>,
+    pub handover: &'a Handover,
     /// The questions that this call has waited for.
     pub passes: &'a [Waiter],
 }

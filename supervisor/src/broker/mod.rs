@@ -6,6 +6,7 @@ mod connect;
 mod copies;
 mod exec;
 mod explain;
+mod handover;
 mod judge;
 mod links;
 mod losses;
@@ -30,12 +31,13 @@ mod terminal;
 mod wait;
 
 use std::cell::{OnceCell, RefCell};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use call::Call;
+use handover::Handover;
 use nix::errno::Errno;
 pub use outside::Outside;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
@@ -126,6 +128,7 @@ pub struct Service {
     broker: Mutex<Broker>,
     session: Arc<Session>,
     listener: Arc<Listener>,
+    handover: Handover,
 }
 
 impl Broker {
@@ -164,8 +167,13 @@ impl Broker {
 
     /// Answers calls on a new thread, which inherits the Landlock layer of this one.
     pub fn serve(self, listener: Listener) -> std::io::Result<Arc<Service>> {
-        let service =
-            Arc::new(Service { session: self.session.clone(), broker: Mutex::new(self), listener: Arc::new(listener) });
+        let handover: Handover = Handover::new(&listener);
+        let service = Arc::new(Service {
+            session: self.session.clone(),
+            broker: Mutex::new(self),
+            listener: Arc::new(listener),
+            handover,
+        });
         let serving = service.clone();
         std::thread::Builder::new().name("broker".to_owned()).spawn(move || serving.receive_all())?;
         Ok(service)
@@ -234,9 +242,18 @@ impl Service {
 
     fn outcome(&self, note: &Notification, passes: &[Waiter]) -> Outcome {
         let caller = self.session.tasks.lock().caller(note.tid).ok_or(Errno::EPERM)?;
+        self.handover.count(note.tid, caller.has_threads);
         let found = self.session.filter.find(note.number);
         let name = found.map_or("unlisted", |(name, _)| name);
-        let call = Call { note, name, caller, session: &self.session, listener: &self.listener, passes };
+        let call = Call {
+            note,
+            name,
+            caller,
+            session: &self.session,
+            listener: &self.listener,
+            handover: &self.handover,
+            passes,
+        };
         match found.map(|(_, row)| row.treatment) {
             Some(Treatment::Trap(handler)) => {
                 let mut broker = self.broker.lock();
@@ -254,8 +271,8 @@ impl Service {
         let sent = match result {
             Ok(Reply::Value(value)) => self.listener.succeed(note.id, value),
             Ok(Reply::Descriptor { fd, cloexec }) => self
-                .listener
-                .inject(note.id, fd.as_fd(), cloexec)
+                .handover
+                .give(&self.listener, note, fd, cloexec)
                 .or_else(|error| self.listener.fail(note.id, error as i32)),
             Ok(Reply::Proceed) => self.listener.proceed(note.id),
             Ok(Reply::Sent) => Ok(()),

@@ -78,7 +78,7 @@ impl Broker {
         self.prepare(call, &place.path, None, Access::Write)?;
         let file = self.create_file(call, place, flags, mode)?;
         let _answering = call.session.answering.lock();
-        let sent = call.listener.inject(call.note.id, file.as_fd(), flags.contains(OFlag::O_CLOEXEC));
+        let sent = call.handover.give(call.listener, call.note, file, flags.contains(OFlag::O_CLOEXEC));
         // Natively, a caller with no free descriptor makes no file.
         if sent == Err(Errno::EMFILE) {
             let at = place.clone();

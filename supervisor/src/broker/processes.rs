@@ -51,6 +51,10 @@ pub fn process_call(call: &Call<'_>) -> Outcome {
         ("setpriority" | "ioprio_set", _) => Err(call.unlisted(Errno::EPERM)),
         ("kill", group @ ..=0) => signal_group(call, group),
         ("tgkill" | "rt_tgsigqueueinfo", _) => for_member(call, call.int(1)),
+        ("sched_setaffinity", pid) => {
+            call.handover.hold_no_more();
+            for_member(call, pid)
+        }
         (_, pid) => for_member(call, pid),
     }
 }

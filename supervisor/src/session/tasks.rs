@@ -48,6 +48,8 @@ pub struct Caller {
     pub pid: Pid,
     pub image: Arc<Image>,
     pub umask: u32,
+    /// Its present program has started a thread.
+    pub has_threads: bool,
 }
 
 impl Image {
@@ -59,7 +61,7 @@ impl Image {
 impl Caller {
     /// Stands for supervise itself, in the events that no member causes.
     pub fn supervisor() -> Self {
-        Self { pid: Pid::this(), image: Arc::new(Image::supervisor()), umask: 0 }
+        Self { pid: Pid::this(), image: Arc::new(Image::supervisor()), umask: 0, has_threads: false }
     }
 }
 
@@ -139,8 +141,9 @@ impl Tasks {
         let inherited = || Some(self.processes.get(&status.pid("PPid")?)?.image.clone());
         if let Some(image) = image.or_else(inherited).filter(|_| pid == tid) {
             let umask = status.number("Umask", 8).unwrap_or(0o077) as u32;
-            self.processes.insert(pid, Caller { pid, image, umask });
+            self.processes.insert(pid, Caller { pid, image, umask, has_threads: false });
         }
+        self.processes.entry(pid).and_modify(|process| process.has_threads |= pid != tid);
         if self.is_past_limit() {
             // A fork cannot be made to fail from here, and a parent that lived on could heap up dead children.
             let maker: Option<Pid> = if pid == tid { status.pid("PPid") } else { Some(pid) };
@@ -211,6 +214,7 @@ impl Tasks {
     /// An exec gives the thread `former` the id `pid` of its process.
     pub fn take_expected(&mut self, former: Pid, pid: Pid) -> Option<Expected> {
         let expected = self.threads.remove(&former)?.expected;
+        self.processes.entry(pid).and_modify(|process| process.has_threads = false);
         self.threads.insert(pid, Thread { pid, expected: None, cancelled: false });
         expected
     }

@@ -30,7 +30,7 @@ pub struct Notification {
 
 pub struct Listener {
     fd: OwnedFd,
-    /// How many answers in a row have carried no descriptor.
+    /// How many answers in a row have needed no other core.
     plain_answers: AtomicU64,
 }
 
@@ -39,12 +39,16 @@ impl Listener {
         Self { fd, plain_answers: AtomicU64::new(0) }
     }
 
-    /// Whether the caller and the broker take turns on one core. That halves the cost of a plain answer. But a
-    /// descriptor always wakes the caller on another core, and then the two would chase each other with cold caches.
-    fn share_core(&self, is_shared: bool) {
-        // Only a scheduling hint, which kernels before 6.6 do not know.
+    /// Has the caller and the broker take turns on one core, which halves the cost of a plain answer. It is only a
+    /// scheduling hint, and the result says whether the kernel knows it, as it does from 6.6.
+    fn share_core(&self, is_shared: bool) -> bool {
         // SAFETY: this request takes its argument by value.
-        unsafe { libc::ioctl(self.fd.as_raw_fd(), SET_FLAGS, if is_shared { SYNC_WAKE_UP } else { 0 }) };
+        unsafe { libc::ioctl(self.fd.as_raw_fd(), SET_FLAGS, if is_shared { SYNC_WAKE_UP } else { 0 }) == 0 }
+    }
+
+    /// Ask before the first answer.
+    pub fn can_share_core(&self) -> bool {
+        self.share_core(false)
     }
 
     /// # Safety
@@ -121,10 +125,20 @@ impl Listener {
         self.add_with(id, fd, cloexec, libc::SECCOMP_ADDFD_FLAG_SETFD as u32, number as u32).map(drop)
     }
 
+    /// As `add`, for a caller that is held on the core of this thread.
+    pub fn add_on_this_core(&self, id: u64, fd: BorrowedFd<'_>, cloexec: bool) -> nix::Result<i32> {
+        self.install(id, fd, cloexec, 0, 0)
+    }
+
     fn add_with(&self, id: u64, fd: BorrowedFd<'_>, cloexec: bool, flags: u32, newfd: u32) -> nix::Result<i32> {
+        // This wakes the caller on another core, and then the two would chase each other with cold caches.
         if self.plain_answers.swap(0, Ordering::Relaxed) > PLAIN_RUN {
             self.share_core(false);
         }
+        self.install(id, fd, cloexec, flags, newfd)
+    }
+
+    fn install(&self, id: u64, fd: BorrowedFd<'_>, cloexec: bool, flags: u32, newfd: u32) -> nix::Result<i32> {
         let mut request = libc::seccomp_notif_addfd {
             id,
             flags,
