@@ -53,13 +53,14 @@ impl Cores {
         let hold = |tid: Pid| -> Option<Held<'_>> {
             (sched_getaffinity(tid) == Ok(self.usual) && sched_setaffinity(tid, &here).is_ok()).then(|| Held(tid, self))
         };
-        Some([hold(tid)?, hold(THIS_THREAD)?])
+        Some([hold(THIS_THREAD)?, hold(tid)?])
     }
 }
 
 impl Drop for Held<'_> {
     fn drop(&mut self) {
-        // It fails for a thread that has died, or whose cpuset has changed, and then the kernel has chosen anew.
+        // Even if its cores have changed meanwhile: after a move of its cpuset, the kernel would return it to the one.
+        // It fails only for a thread that has died, or that may use none of the cores.
         let _ = sched_setaffinity(self.0, &self.1.request);
     }
 }
@@ -77,7 +78,7 @@ impl Handover {
         state.caller = tid;
     }
 
-    /// Holds nobody from now on, since a release could undo the cores that one member chooses for another.
+    /// Holds nobody from now on, since a release could undo the cores that a member chooses for a thread by its id.
     pub fn hold_no_more(&self) {
         self.0.lock().cores = None;
     }

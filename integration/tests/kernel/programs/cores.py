@@ -1,68 +1,61 @@
-"""Opens files in long runs, and prints each set of cores that it was seen to have meanwhile."""
+"""Opens files in long runs, and prints whether it was seen meanwhile to have other cores than it was given."""
 
 import os
 import threading
+from collections.abc import Callable
 
-USUAL: frozenset[int] = frozenset(os.sched_getaffinity(0))
-ONE: frozenset[int] = frozenset([max(USUAL)])
+USUAL: set[int] = os.sched_getaffinity(0)
 
 
-def opens(count: int = 1000) -> set[frozenset[int]]:
-    seen: set[frozenset[int]] = set()
+def opens(count: int) -> bool:
+    given: set[int] = os.sched_getaffinity(0)
+    has_changed: bool = False
     for _ in range(count):
         os.close(os.open(__file__, os.O_RDONLY))
-        seen.add(frozenset(os.sched_getaffinity(0)))
-    return seen
+        has_changed |= os.sched_getaffinity(0) != given
+    return has_changed
 
 
-def report(case: str, seen: set[frozenset[int]]) -> None:
-    print(case, sorted(map(sorted, seen)), flush=True)
+def watch(pid: int, is_over: Callable[[], bool]) -> bool:
+    has_changed: bool = False
+    while not is_over():
+        has_changed |= os.sched_getaffinity(pid) != USUAL
+    return has_changed
 
 
-def by_itself() -> None:
-    os.sched_setaffinity(0, ONE)
-    report("chosen by itself", opens())
+def itself() -> bool:
+    return opens(1000)
 
 
-def by_a_thread() -> None:
-    seen: set[frozenset[int]] = {USUAL}
+def itself_on_one_core() -> bool:
+    os.sched_setaffinity(0, [max(USUAL)])
+    return opens(1000)
+
+
+def a_thread() -> bool:
     done = threading.Event()
-
-    def watch() -> None:
-        while not done.wait(0.0001):
-            seen.add(frozenset(os.sched_getaffinity(os.getpid())))
-
-    watcher = threading.Thread(target=watch)
+    seen: list[bool] = []
+    watcher = threading.Thread(target=lambda: seen.append(watch(os.getpid(), lambda: done.wait(0.0001))))
     watcher.start()
     opens(3000)
     done.set()
     watcher.join()
-    report("seen by a thread", seen)
+    return seen[0]
 
 
-def by_the_parent() -> None:
-    (started, tell), (chosen, choose) = os.pipe(), os.pipe()
-    os.set_blocking(chosen, False)
+def the_parent() -> bool:
     if (child := os.fork()) == 0:
-        opens(100)
-        os.write(tell, b".")
-        while opens(20):
-            try:
-                os.read(chosen, 1)
-                break
-            except BlockingIOError:
-                pass
-        report("chosen by the parent", opens())
-        os._exit(0)
-    os.read(started, 1)
-    os.sched_setaffinity(child, ONE)
-    os.write(choose, b".")
-    os.wait()
+        os._exit(opens(10000))
+    return watch(child, lambda: os.waitpid(child, os.WNOHANG)[0] != 0)
 
 
-report("usual", opens())
-for case in (by_itself, by_a_thread, by_the_parent):
+def the_parent_after_a_choice() -> bool:
+    os.sched_setaffinity(os.getppid(), USUAL)
+    return the_parent()
+
+
+for case in (itself, itself_on_one_core, a_thread, the_parent, the_parent_after_a_choice):
     if os.fork() == 0:
-        case()
+        print(case.__name__, case(), flush=True)
         os._exit(0)
     os.wait()
