@@ -13,15 +13,19 @@ print(open('/proc/self/cmdline').read().split('\\0')[0], b'MARK=1' in open('/pro
 #[test]
 fn the_supervisors_environment_and_descriptors_are_out_of_reach() {
     each_user(|scene| {
-        for entry in ["environ", "mem", "maps", "fd/3", "fd/9", "cwd/a", "task/$PPID/environ", "root/etc/passwd"] {
+        for entry in ["environ", "mem", "maps", "fd/2", "cwd/a", "task/$PPID/environ", "root/etc/passwd"] {
             let script = format!("echo a > a; exec 3< /proc/$PPID/{entry}");
-            let outer = format!("exec 3< /dev/null 9< /dev/null; bash -ec '{script}'; true");
+            let outer = format!("exec 2> /dev/null; bash -ec '{script}'; true");
             // Yama may keep even the control from its parent's memory.
             if entry != "mem" {
                 scene.plain(&outer).ok();
             }
             scene.supervised(&[], &script).failed().says("outside-process");
         }
+        // Which numbers the supervisor holds varies from one start to the next.
+        let numbers = "for n in {3..63}; do if true < /proc/$PPID/fd/$n; then echo $n; fi; done 2> /dev/null";
+        scene.plain(&format!("exec 40< /dev/null; bash -c '{numbers}'; true")).ok().says("40");
+        scene.supervised(&[], numbers).ok().prints("").says("outside-process");
         let threads = "for t in /proc/$PPID/task/*; do cat /proc/${t##*/}/environ || true; done 2> /dev/null";
         scene.run(scene.session(&[], threads).env("WITHHELD", SECRET)).ok().prints("");
     });
