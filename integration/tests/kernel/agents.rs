@@ -153,14 +153,10 @@ fn claude_is_usable_in_a_terminal() {
 
     terminal.press("C-c");
     wait_until("Ctrl-C clears the input", || !terminal.screen().contains("typed after fg"));
-    wait_until("Ctrl-C ends it", || {
-        let ended = terminal.screen().contains("fg ended with 0");
-        if !ended && terminal.screen().contains("bypass permissions on") || terminal.screen().contains("again to exit")
-        {
-            terminal.press("C-c");
-        }
-        ended
-    });
+    // It ends on two presses in quick succession, and a third would reach the shell.
+    wait_until("the first press is forgotten", || !terminal.screen().contains("again to exit"));
+    terminal.control(&["send-keys", "C-c", "C-c"]);
+    terminal.wait_for("fg ended with 0");
     terminal.wait_for("created  made.txt");
     terminal.wait_for(PROMPT);
     assert_eq!(scene.refusals(), [""; 0], "{}", terminal.screen());
