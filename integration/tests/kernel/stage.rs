@@ -80,6 +80,8 @@ fn the_real_workspace_and_other_copies_are_out_of_reach() {
         scene.plain(PROJECT).ok();
         staged(scene, "echo x > ../../base.json").failed().says("self-protection");
         let first = staged(scene, "touch new; pwd").ok().stdout;
+        scene.plain(&format!("cd {}; true >> ../../base.json; touch planted; rm planted", first.trim())).ok();
+        scene.plain("echo b > ~/work/b; cat ~/work/.env").ok().says(SECRET);
         staged(scene, &format!("touch {}/planted", first.trim())).failed().says("self-protection");
         scene.supervised(&[], &format!("touch {}/planted", first.trim())).failed().says("self-protection");
         scene.supervised(&["--stage", "--write", "."], "echo x > ~/work/b").failed();

@@ -1,5 +1,7 @@
 //! Notifications, shown by a real daemon.
 
+use std::os::unix::process::CommandExt;
+
 use super::screen::Screen;
 use super::*;
 
@@ -72,6 +74,33 @@ fn a_session_cannot_stand_in_for_a_bus_that_has_gone() {
     wait_until("the supervisor has hung up", || scene.has("heard"));
     approve(&scene).ok();
     running.finish().ok().says("b''").says("a session listens");
+}
+
+#[test]
+fn another_users_bus_is_told_nothing() {
+    if !privileged("a third user") {
+        return;
+    }
+    let listener = "import socket, sys
+bus = socket.socket(socket.AF_UNIX); bus.bind('\\0' + sys.argv[1]); bus.listen(); open('listening', 'w')
+print(bus.accept()[0].recv(5))";
+    for (other, heard) in [(None, "b'\\x00AUTH'\n"), (Some(65533), "b''\n")] {
+        let scene = scene();
+        let name = scene.root().file_name().unwrap().to_str().unwrap();
+        scene.plain("chmod 777 .").ok();
+        let mut python = scene.command("python3");
+        if let Some(uid) = other {
+            python.uid(uid);
+        }
+        let bus = scene.start(python.args(["-c", listener, name]));
+        wait_until("it listens", || scene.has("listening"));
+        let address = format!("unix:abstract={name}");
+        let running = scene.attended(scene.session(&[], ASKS).env("DBUS_SESSION_BUS_ADDRESS", address));
+        bus.finish().ok().prints(heard);
+        wait_for_warning(&scene);
+        approve(&scene).ok();
+        assert_eq!(running.finish().ok().stderr.contains("the bus is another user's"), other.is_some());
+    }
 }
 
 #[test]

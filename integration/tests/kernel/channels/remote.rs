@@ -121,6 +121,32 @@ fn a_session_reaches_neither_the_approver_nor_its_secret() {
 }
 
 #[test]
+fn a_session_cannot_listen_on_the_approvers_port_at_another_address() {
+    each_user(|scene| {
+        let team = Team::new(scene, "");
+        let listen = |port: &str| format!("python3 -c 'import socket; socket.create_server((\"127.0.0.2\", {port}))'");
+        let attempt = listen(team.url.rsplit(':').next().unwrap());
+        scene.plain(&attempt).ok();
+        scene.supervised(&[], &listen("0")).ok();
+        scene.supervised(&[], &attempt).failed().says("self-protection").says("listening on 127.0.0.2");
+    });
+}
+
+#[test]
+fn a_secret_that_the_kernel_alone_could_not_hide_stops_the_start() {
+    each_user(|scene| {
+        let team = Team::new(scene, "");
+        let kernel = ["--reads", "kernel"];
+        scene.plain("cat ~/secret").ok().says(SHARED);
+        scene.supervised(&kernel, "echo started; cat ~/secret").failed().prints("started\n");
+        scene.plain("mv ~/secret shared; cat shared").ok().says(SHARED);
+        configure(scene, &format!("remote = \"{}\"\nsecret_file = \"~/work/shared\"", team.url));
+        scene.supervised(&[], "echo started; cat shared").failed().prints("started\n");
+        scene.supervised(&kernel, "cat shared").exits(125).prints("").says("could read `approval.secret_file`");
+    });
+}
+
+#[test]
 fn remote_only_switches_the_local_channels_off_and_the_user_cannot_lift_it() {
     if !privileged("a private /etc") {
         return;
