@@ -90,8 +90,8 @@ fn a_busy_caller_keeps_the_cores_that_it_was_given() {
         let can_hold = "(($(nproc) > 1)) && printf '6.6\\n%s\\n' $(uname -r) | sort -VC";
         let by_parent = if scene.plain(can_hold).status == 0 { "True" } else { "False" };
         scene.plain("supervise --quiet -- python3 cores.py").ok().prints(&seen(by_parent));
-        // The broker has its own cores back too.
-        let broker = "for n in $(seq 100); do : < cores.py; done; echo > done; sleep 60";
+        // The broker has its own cores back too, before it starts the threads that wait for a FIFO.
+        let broker = "mkfifo fifo; for n in $(seq 100); do : < cores.py; done; echo > done; : < fifo";
         let session = scene.start(scene.command("supervise").args(["--", "bash", "-c", broker]));
         let cores = |task: &str| sched_getaffinity(Pid::from_raw(task.parse().unwrap())).ok();
         wait_until("every thread has the usual cores", || {

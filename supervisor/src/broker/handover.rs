@@ -3,6 +3,7 @@
 //! The kernel has the caller install the descriptor, and for that wakes first it and then the broker on an idle core.
 //! Where an idle core sleeps deeply, that costs four times the rest of an open. So both are held on one core meanwhile.
 
+use std::cell::RefCell;
 use std::os::fd::{AsFd, OwnedFd};
 
 use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
@@ -14,6 +15,13 @@ use crate::sys::notify::{Listener, Notification};
 const THIS_THREAD: Pid = Pid::from_raw(0);
 /// After this many calls in a row from one caller, it is taken to be the only one at work.
 const LONE_RUN: u32 = 8;
+/// Once in this many calls both are let go, so that the scheduler can move them off a busy core.
+const LONGEST_STAY: u32 = 256;
+
+thread_local! {
+    /// Holding a thread that runs costs far more than one that sleeps, so the broker stays held from call to call.
+    static STAY: RefCell<Option<Held>> = const { RefCell::new(None) };
+}
 
 pub struct Handover(Mutex<State>);
 
@@ -33,7 +41,10 @@ struct Cores {
 }
 
 /// A thread that is held on one core until this is dropped.
-struct Held<'a>(Pid, &'a Cores);
+struct Held {
+    tid: Pid,
+    request: CpuSet,
+}
 
 impl Cores {
     fn find() -> Option<Self> {
@@ -47,21 +58,34 @@ impl Cores {
     }
 
     /// Holds `tid` and this thread on the present core, unless either has cores of its own.
-    fn hold(&self, tid: Pid) -> Option<[Held<'_>; 2]> {
+    fn hold(&self, tid: Pid) -> Option<Held> {
         let mut here: CpuSet = CpuSet::new();
         here.set(sched_getcpu().ok()?).ok()?;
-        let hold = |tid: Pid| -> Option<Held<'_>> {
-            (sched_getaffinity(tid) == Ok(self.usual) && sched_setaffinity(tid, &here).is_ok()).then(|| Held(tid, self))
+        let hold = |tid: Pid| -> Option<Held> {
+            let is_held: bool = sched_getaffinity(tid) == Ok(self.usual) && sched_setaffinity(tid, &here).is_ok();
+            is_held.then(|| Held { tid, request: self.request })
         };
-        Some([hold(THIS_THREAD)?, hold(tid)?])
+        let stay: Held = STAY.take().or_else(|| hold(THIS_THREAD))?;
+        hold(tid).inspect(|_| STAY.set(Some(stay)))
     }
 }
 
-impl Drop for Held<'_> {
+impl Drop for Held {
     fn drop(&mut self) {
         // Even if its cores have changed meanwhile: after a move of its cpuset, the kernel would return it to the one.
         // It fails only for a thread that has died, or that may use none of the cores.
-        let _ = sched_setaffinity(self.0, &self.1.request);
+        let _ = sched_setaffinity(self.tid, &self.request);
+    }
+}
+
+/// Gives this thread its cores back. It must come before the start of another, which would inherit the one core.
+pub fn let_go() {
+    STAY.set(None);
+}
+
+impl State {
+    fn holds(&self, tid: Pid) -> bool {
+        self.caller == tid && self.run >= LONE_RUN && !self.run.is_multiple_of(LONGEST_STAY)
     }
 }
 
@@ -74,8 +98,11 @@ impl Handover {
     /// Counts a call. A caller with other threads is never held, since one of them could ask where it may run.
     pub fn count(&self, tid: Pid, has_threads: bool) {
         let mut state = self.0.lock();
-        state.run = if state.caller == tid && !has_threads { state.run.saturating_add(1) } else { 0 };
+        state.run = if state.caller == tid && !has_threads { state.run.wrapping_add(1) } else { 0 };
         state.caller = tid;
+        if !state.holds(tid) {
+            let_go();
+        }
     }
 
     /// Holds nobody from now on, since a release could undo the cores that a member chooses for a thread by its id.
@@ -86,7 +113,7 @@ impl Handover {
     /// Answers the call with a copy of `fd`. The caller has its cores back before it runs on.
     pub fn give(&self, listener: &Listener, note: &Notification, fd: OwnedFd, cloexec: bool) -> nix::Result<()> {
         let state = self.0.lock();
-        let cores: Option<&Cores> = state.cores.as_ref().filter(|_| state.caller == note.tid && state.run >= LONE_RUN);
+        let cores: Option<&Cores> = state.cores.as_ref().filter(|_| state.holds(note.tid));
         // An id is that of the caller only while it waits.
         let Some(held) = cores.filter(|_| listener.is_live(note.id)).and_then(|cores| cores.hold(note.tid)) else {
             drop(state);

@@ -180,6 +180,9 @@ impl Broker {
     }
 
     fn handle(&mut self, call: &Call<'_>, handler: Handler) -> Outcome {
+        if !matches!(handler, Handler::Open | Handler::Name | Handler::Metadata) {
+            handover::let_go();
+        }
         self.settle_drafts(false);
         let outcome = match handler {
             Handler::Open => self.open(call),
@@ -228,7 +231,11 @@ impl Service {
     }
 
     fn answer(self: &Arc<Self>, note: &Notification, mut passes: Vec<Waiter>) {
-        match self.outcome(note, &passes) {
+        let outcome: Outcome = self.outcome(note, &passes);
+        if matches!(outcome, Ok(Reply::Later(_)) | Err(Stop::Ask(_) | Stop::SaveFirst(_))) {
+            handover::let_go();
+        }
+        match outcome {
             Err(Stop::Ask(waiter)) => {
                 passes.retain(|earlier| !earlier.is_like(&waiter));
                 wait::for_answer(self, note, waiter, passes);
