@@ -5,6 +5,9 @@ fn a_mistake_gives_file_line_and_remedy() {
     let scene = Scene::new(users()[0]);
     let rule = "[[command_rule]]\nid = \"a\"\nverdict = \"block\"\n";
     for (content, line, remedy) in [
+        ("```toml\nversion = 1\n```", 1, "remove the Markdown fence"),
+        ("\nversion =\u{a0}1", 2, "a plain space for the U+00A0"),
+        ("extends = [“claude”]", 1, "a straight quote for “"),
         ("\n[files]\nwirte = []", 3, "did you mean `write`?"),
         ("[files]\nread = \"/a\"", 2, "a list in [brackets]"),
         ("[files]\nread = [\n\"/a\",\n\"$NOT_SET/b\"]", 4, "${NOT_SET:-DEFAULT}"),

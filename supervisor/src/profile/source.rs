@@ -28,8 +28,10 @@ pub struct Source {
 impl Source {
     pub fn parse(name: String, file: Option<PathBuf>, layer: Layer, text: Cow<'static, str>) -> anyhow::Result<Self> {
         let mut source = Self { name, file, layer, text, document: Document::default() };
-        source.document = toml::from_str(&source.text)
-            .map_err(|error| source.error_at(error.span().map_or(0, |span| span.start), explain(error.message())))?;
+        source.document = toml::from_str(&source.text).map_err(|error| {
+            let offset: usize = error.span().map_or(0, |span| span.start);
+            source.error_at(offset, explain(error.message()) + &pasted(&source.text, offset).unwrap_or_default())
+        })?;
         match &source.document.version {
             Some(version) if **version != VERSION => {
                 Err(source.error(version, format!("this supervise reads only `version = {VERSION}`; upgrade it")))
@@ -85,6 +87,22 @@ fn explain(message: &str) -> String {
     };
     let message = message.replace("unknown field", "unknown key").replace("missing field", "missing key");
     message.replace("unknown variant", "unknown value").replace("a sequence", "a list in [brackets]") + &hint
+}
+
+/// For a mistake of syntax: what a copy from a page or a chat has left in its line.
+fn pasted(text: &str, offset: usize) -> Option<String> {
+    text.parse::<toml::Table>().err()?;
+    let line: &str = text.lines().nth(line_at(text.as_bytes(), offset) - 1)?;
+    if line.trim_start().starts_with("```") {
+        return Some("; remove the Markdown fence".to_owned());
+    }
+    line.chars().find_map(|found| match found {
+        '‘' | '’' | '“' | '”' => Some(format!("; write a straight quote for {found}")),
+        _ if found.is_whitespace() && !found.is_ascii() => {
+            Some(format!("; write a plain space for the U+{:04X} in this line", u32::from(found)))
+        }
+        _ => None,
+    })
 }
 
 /// Gathers profiles, each after those that it extends.
