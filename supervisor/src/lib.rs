@@ -19,6 +19,7 @@ mod proc;
 pub mod profile;
 pub mod progress;
 mod random;
+mod recent;
 mod report;
 pub mod repository;
 mod session;

@@ -81,7 +81,7 @@ pub struct Unenforced {
     pub refusal: Refusal,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Refusal {
     pub reason: String,
     /// How the user can permit the action.

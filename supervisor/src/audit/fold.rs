@@ -1,7 +1,7 @@
 //! Turns repeats of an event into a count.
 
 use std::collections::HashMap;
-use std::hash::{BuildHasher, RandomState};
+use std::hash::{BuildHasher, Hash, RandomState};
 
 use super::Entry;
 
@@ -15,8 +15,11 @@ const ACTIONS: [&str; 6] = ["exec", "read", "write", "connect", "process", "sysc
 /// The last of some repeats, and how many they were.
 pub type Folded = (Entry, u64);
 
+#[derive(Default)]
 struct Known {
-    entry: Entry,
+    /// Kept only once it may be folded, since most events happen once.
+    entry: Option<Box<Entry>>,
+    pid: i32,
     written: u64,
     in_a_row: u64,
     folded: u64,
@@ -29,55 +32,58 @@ pub struct Folder {
     hasher: RandomState,
 }
 
-fn identity(entry: &Entry) -> [&str; 5] {
-    [&entry.exe, &entry.action, &entry.call, &entry.target, &entry.rule]
+/// All but the process.
+fn identity(entry: &Entry) -> impl Hash + Eq {
+    let Entry { pid: _, exe, action, call, target, command, verdict, rule, refusal, details } = entry;
+    (exe, action, call, target, command, verdict, rule, refusal, details)
 }
 
-fn is_repeat(a: &Entry, b: &Entry) -> bool {
-    identity(a) == identity(b)
-        && (a.verdict, &a.command, &a.refusal, &a.details) == (b.verdict, &b.command, &b.refusal, &b.details)
+impl Known {
+    fn take_count(&mut self) -> Option<Folded> {
+        let entry: &Entry = self.entry.as_deref().filter(|_| self.folded > 0)?;
+        Some((Entry { pid: self.pid, ..entry.clone() }, std::mem::take(&mut self.folded)))
+    }
 }
 
 impl Folder {
     /// Counts `entry` if it need not be written.
     pub fn absorbs(&mut self, entry: &Entry) -> bool {
         let Some(known) = self.known.get_mut(&self.hasher.hash_one(identity(entry))) else { return false };
-        let is_flood: bool = known.written >= FROM_ALL || known.entry.pid == entry.pid && known.in_a_row >= FROM_ONE;
-        if !is_flood || !is_repeat(&known.entry, entry) {
+        let is_flood: bool = known.written >= FROM_ALL || known.pid == entry.pid && known.in_a_row >= FROM_ONE;
+        if !is_flood || known.entry.as_deref().is_none_or(|kept| identity(kept) != identity(entry)) {
             return false;
         }
-        (known.entry.pid, known.folded, known.is_recent) = (entry.pid, known.folded + 1, true);
+        (known.pid, known.folded, known.is_recent) = (entry.pid, known.folded + 1, true);
         true
     }
 
     /// Takes note of an entry that was written. Returns the counts that had to make room for it.
     pub fn note(&mut self, entry: Entry) -> Vec<Folded> {
+        let mut evicted: Vec<Folded> = Vec::new();
         if !ACTIONS.contains(&&*entry.action) {
-            return Vec::new();
+            return evicted;
         }
         let key: u64 = self.hasher.hash_one(identity(&entry));
-        if let Some(known) = self.known.get_mut(&key).filter(|known| is_repeat(&known.entry, &entry)) {
-            known.in_a_row = if known.entry.pid == entry.pid { known.in_a_row + 1 } else { 1 };
-            (known.entry.pid, known.written, known.is_recent) = (entry.pid, known.written + 1, true);
-            return Vec::new();
-        }
-        let mut evicted: Vec<Known> = Vec::new();
-        if self.known.len() >= MAX_KNOWN {
+        if self.known.len() >= MAX_KNOWN && !self.known.contains_key(&key) {
             // A flood stays folded while other events pass through.
             self.known.retain(|_, known| known.folded > 0);
             if self.known.len() >= MAX_KNOWN / 2 {
-                evicted.extend(self.known.drain().map(|(_, known)| known));
+                evicted.extend(self.known.drain().filter_map(|(_, mut known)| known.take_count()));
             }
         }
-        evicted.extend(self.known.insert(key, Known { entry, written: 1, in_a_row: 1, folded: 0, is_recent: true }));
-        evicted.into_iter().filter(|known| known.folded > 0).map(|known| (known.entry, known.folded)).collect()
+        let known: &mut Known = self.known.entry(key).or_default();
+        known.in_a_row = if known.pid == entry.pid { known.in_a_row + 1 } else { 1 };
+        (known.pid, known.written, known.is_recent) = (entry.pid, known.written + 1, true);
+        if known.in_a_row >= FROM_ONE || known.written >= FROM_ALL {
+            known.entry.get_or_insert_with(|| Box::new(entry));
+        }
+        evicted
     }
 
     /// Returns the counts since the last time, and forgets the events that have not come up since then.
     pub fn flush(&mut self) -> Vec<Folded> {
         self.known.retain(|_, known| std::mem::take(&mut known.is_recent));
-        let counted = self.known.values_mut().filter(|known| known.folded > 0);
-        counted.map(|known| (known.entry.clone(), std::mem::take(&mut known.folded))).collect()
+        self.known.values_mut().filter_map(Known::take_count).collect()
     }
 }
 

@@ -6,16 +6,17 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::stat::{Mode, umask};
 use rustc_hash::FxHashSet;
 
+use crate::recent::Recent;
 use crate::sys::fs::{self, FileId, Stat};
 
-const MAX_NAMELESS: usize = 1 << 14;
+const MAX_NAMELESS: usize = 7168;
 
 pub struct Origins {
     made: FxHashSet<FileId>,
     /// Files that the session could read, and then wrote or gave a protected name.
     claimed: FxHashSet<FileId>,
     /// Its files that have no name. Kept apart, since their inode may be reused within the same clock tick.
-    nameless: FxHashSet<FileId>,
+    nameless: Recent<FileId, (), MAX_NAMELESS>,
     /// The files on descriptors 0 to 2, and how they were opened.
     streams: Vec<(FileId, OFlag)>,
     umask: Mode,
@@ -50,12 +51,9 @@ impl Origins {
     pub fn add(&mut self, stat: &Stat) {
         if stat.links > 0 {
             self.made.insert(stat.id);
-            return;
+        } else {
+            self.nameless.renew(stat.id);
         }
-        if self.nameless.len() >= MAX_NAMELESS {
-            self.nameless.clear();
-        }
-        self.nameless.insert(stat.id);
     }
 
     pub fn claim(&mut self, stat: &Stat) {
@@ -72,7 +70,7 @@ impl Origins {
     }
 
     pub fn made(&self, stat: &Stat) -> bool {
-        if stat.links == 0 { self.nameless.contains(&stat.id) } else { self.made.contains(&stat.id) }
+        if stat.links == 0 { self.nameless.get(&stat.id).is_some() } else { self.made.contains(&stat.id) }
     }
 
     pub fn owns(&self, stat: &Stat) -> bool {

@@ -1,17 +1,28 @@
 //! Follows the pipes between programs, whoever laid them. It sees a download reach a shell where no text shows it.
 
-use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
-/// The graph starts afresh when it has this many pipes. The programs of one pipeline start close together.
-const MAX_PIPES: usize = 4096;
+use crate::recent::Recent;
+
+/// A pipe is forgotten only after this many others were used. The programs of one pipeline start close together.
+const MAX_PIPES: usize = 896;
+
+/// Mostly one. On the heap, each would keep the free room around it from being used.
+type Links = SmallVec<[u64; 2]>;
 
 struct Pipe<S> {
     /// The program that writes here, if its output must not be run.
     source: Option<S>,
     /// A program reads its code from here.
     is_run: bool,
-    before: Vec<u64>,
-    after: Vec<u64>,
+    before: Links,
+    after: Links,
+}
+
+impl<S> Default for Pipe<S> {
+    fn default() -> Self {
+        Self { source: None, is_run: false, before: Links::new(), after: Links::new() }
+    }
 }
 
 /// The two ends of a program that starts. A pipe is known by its inode.
@@ -22,11 +33,11 @@ pub struct Ends<S> {
     pub source: Option<S>,
 }
 
-pub struct Pipes<S>(FxHashMap<u64, Pipe<S>>);
+pub struct Pipes<S>(Recent<u64, Pipe<S>, MAX_PIPES>);
 
 impl<S> Default for Pipes<S> {
     fn default() -> Self {
-        Self(FxHashMap::default())
+        Self(Recent::default())
     }
 }
 
@@ -40,37 +51,33 @@ impl<S: Clone> Pipes<S> {
         {
             return Err(source);
         }
-        if self.0.len() >= MAX_PIPES {
-            self.0.clear();
-        }
         if let Some(input) = ends.input.filter(|_| ends.runs_input) {
-            self.pipe(input).is_run = true;
+            self.0.renew(input).is_run = true;
         }
         if let Some(output) = ends.output.filter(|_| ends.source.is_some()) {
-            self.pipe(output).source = ends.source;
+            self.0.renew(output).source = ends.source;
         }
-        if let (Some(input), Some(output)) = (ends.input, ends.output)
-            && !self.pipe(output).before.contains(&input)
-        {
-            self.pipe(output).before.push(input);
-            self.pipe(input).after.push(output);
+        if let (Some(input), Some(output)) = (ends.input, ends.output) {
+            self.link(output, |pipe| &mut pipe.before, input);
+            self.link(input, |pipe| &mut pipe.after, output);
         }
         Ok(())
     }
 
-    fn pipe(&mut self, inode: u64) -> &mut Pipe<S> {
-        self.0.entry(inode).or_insert_with(|| Pipe {
-            source: None,
-            is_run: false,
-            before: Vec::new(),
-            after: Vec::new(),
-        })
+    fn link(&mut self, from: u64, side: impl Fn(&mut Pipe<S>) -> &mut Links, to: u64) {
+        let mut linked: Links = std::mem::take(side(self.0.renew(from)));
+        // The agent's own stdin and stdout outlive all the pipes that they were ever linked to.
+        if linked.len() >= 2 * MAX_PIPES {
+            linked.retain(|inode| self.0.get(inode).is_some());
+        }
+        linked.extend((!linked.contains(&to)).then_some(to));
+        *side(self.0.renew(from)) = linked;
     }
 
     fn search<T>(
         &self,
         start: Option<u64>,
-        next: impl Fn(&Pipe<S>) -> &Vec<u64>,
+        next: impl Fn(&Pipe<S>) -> &Links,
         find: impl Fn(&Pipe<S>) -> Option<T>,
     ) -> Option<T> {
         let (mut pending, mut seen): (Vec<u64>, rustc_hash::FxHashSet<u64>) =
@@ -90,6 +97,19 @@ impl<S: Clone> Pipes<S> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_pipeline_is_seen_however_many_came_before_it() {
+        let (mut pipes, agents_input) = (Pipes::default(), Some(u64::MAX));
+        for first in (0..3 * MAX_PIPES as u64).map(|turn| 3 * turn) {
+            let mut start = |input, output, runs_input, source| pipes.join(Ends { input, output, runs_input, source });
+            assert_eq!(start(agents_input, Some(first), false, Some("curl")), Ok(()));
+            assert_eq!(start(agents_input, Some(first + 2), false, None), Ok(()));
+            assert_eq!(start(Some(first), Some(first + 1), false, None), Ok(()));
+            assert_eq!(start(Some(first + 1), None, true, None), Err("curl"), "{first}");
+        }
+        assert!(pipes.0.get(&u64::MAX).unwrap().after.len() <= 2 * MAX_PIPES);
+    }
 
     #[test]
     fn in_any_order_exactly_the_last_program_to_start_is_refused() {

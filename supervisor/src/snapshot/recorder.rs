@@ -17,6 +17,7 @@ use super::Author;
 use super::journal::{self, Checkpoint, Content, Image, Version};
 use super::space::Space;
 use super::store::Store;
+use crate::recent::Recent;
 use crate::state::SessionFolder;
 use crate::sys::fs::{FileId, Stat};
 use crate::{files, paths};
@@ -24,7 +25,7 @@ use crate::{files, paths};
 /// Files up to this size go into one pack, at once. A larger one gets a file of its own.
 pub const INLINE_SIZE: u64 = 1 << 20;
 /// How many contents are remembered, to be stored once.
-const MAX_PACKED: usize = 7000;
+const MAX_PACKED: usize = 3584;
 const MAX_INDEXES: usize = 256;
 /// A file that a loop rewrites keeps this many versions, and after that one in each [`PAUSE`].
 const CLOSE_VERSIONS: u32 = 8;
@@ -53,8 +54,8 @@ pub struct Recorder {
     pack: (File, u64),
     checkpoint: u32,
     saved: FxHashMap<Vec<u8>, History>,
-    /// By hash: where in the pack such content lies.
-    packed: FxHashMap<u64, Content>,
+    /// By hash: where in the pack such content starts.
+    packed: Recent<u64, u64, MAX_PACKED>,
     later_bytes: u64,
     /// The files that the session changed, moved or made at saved paths.
     touched: FxHashSet<FileId>,
@@ -89,7 +90,7 @@ impl Recorder {
                 folder: folder.clone(),
                 checkpoint: 0,
                 saved: FxHashMap::default(),
-                packed: FxHashMap::default(),
+                packed: Recent::default(),
                 later_bytes: 0,
                 touched: FxHashSet::default(),
                 indexes: FxHashMap::default(),
@@ -243,21 +244,18 @@ impl Recorder {
     pub(super) fn add_to_pack(&mut self, bytes: &[u8], needed: bool) -> io::Result<Content> {
         let (hash, size) = (xxh3_64(bytes), bytes.len() as u64);
         // Compared in full, since a session could forge a collision.
-        let is_same = |known: &&Content| {
+        let is_same = |offset: &u64| {
             let mut packed = vec![0; bytes.len()];
-            known.size == size && self.pack.0.read_exact_at(&mut packed, known.offset).is_ok() && packed == bytes
+            self.pack.0.read_exact_at(&mut packed, *offset).is_ok() && packed == bytes
         };
-        if let Some(known) = self.packed.get(&hash).filter(is_same) {
-            return Ok(known.clone());
+        let known: Option<u64> = self.packed.get(&hash).copied().filter(is_same);
+        let offset: u64 = known.unwrap_or(self.pack.1);
+        if known.is_none() {
+            if needed { self.space.take(size) } else { self.space.take_if_free(size) }?;
+            files::append_whole(&self.pack.0, &mut self.pack.1, bytes)?;
         }
-        if needed { self.space.take(size) } else { self.space.take_if_free(size) }?;
-        let content = Content { store: journal::PACK.to_owned(), offset: self.pack.1, size };
-        files::append_whole(&self.pack.0, &mut self.pack.1, bytes)?;
-        if self.packed.len() >= MAX_PACKED {
-            self.packed.clear();
-        }
-        self.packed.insert(hash, content.clone());
-        Ok(content)
+        *self.packed.renew(hash) = offset;
+        Ok(Content { store: journal::PACK.to_owned(), offset, size })
     }
 
     pub fn large_copy(&self, path: &Path) -> LargeCopy {

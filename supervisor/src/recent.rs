@@ -1,0 +1,57 @@
+//! A map that forgets its oldest entries, so that a long session does not grow.
+
+use std::hash::Hash;
+
+use rustc_hash::FxHashMap;
+
+/// Holds at least the last `SIZE` keys that were put or changed, and at most twice as many.
+///
+/// Seven eighths of a power of two fills a table exactly.
+pub struct Recent<K, V, const SIZE: usize> {
+    young: FxHashMap<K, V>,
+    old: FxHashMap<K, V>,
+}
+
+impl<K, V, const SIZE: usize> Default for Recent<K, V, SIZE> {
+    fn default() -> Self {
+        Self { young: FxHashMap::default(), old: FxHashMap::default() }
+    }
+}
+
+impl<K: Eq + Hash, V: Default, const SIZE: usize> Recent<K, V, SIZE> {
+    pub fn get(&self, key: &K) -> Option<&V> {
+        self.young.get(key).or_else(|| self.old.get(key))
+    }
+
+    /// The value of `key`, or a new default one. Either way it is now the newest.
+    pub fn renew(&mut self, key: K) -> &mut V {
+        let value: V = self.young.remove(&key).or_else(|| self.old.remove(&key)).unwrap_or_default();
+        if self.young.len() >= SIZE {
+            std::mem::swap(&mut self.young, &mut self.old);
+            self.young.clear();
+        }
+        self.young.entry(key).or_insert(value)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_keys_keep_their_values_and_older_ones_go() {
+        let mut random = fastrand::Rng::with_seed(8);
+        for keys in [3, 8, 20, 500] {
+            let (mut recent, mut last) = (Recent::<u32, u32, 7>::default(), Vec::<(u32, u32)>::new());
+            for turn in 1..3000 {
+                let key = random.u32(..keys);
+                let before = recent.get(&key).copied().unwrap_or_default();
+                assert_eq!(std::mem::replace(recent.renew(key), turn), before);
+                last.retain(|(known, _)| *known != key);
+                last.insert(0, (key, turn));
+                assert!(last.iter().take(7).all(|(key, value)| recent.get(key) == Some(value)));
+                assert!(last.iter().skip(14).all(|(key, _)| recent.get(key).is_none()));
+            }
+        }
+    }
+}
