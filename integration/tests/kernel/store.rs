@@ -43,6 +43,26 @@ fn plain_git_reads_the_private_store_and_the_users_repository_is_not_written() {
 }
 
 #[test]
+fn a_running_session_compresses_an_earlier_one_and_goes_on() {
+    each_user(|scene| {
+        scene.plain("mkfifo ../../bin/gate; seq 400000 > large").ok();
+        let before = scene.tree();
+        scene.supervised(&[], "rm large").ok();
+        let earlier = scene.cli(&["sessions"]).ok().stdout[..22].to_owned();
+        let is_raw = || scene.plain(&format!("test -f {SESSIONS}/{earlier}/snapshots/pack")).status == 0;
+        assert!(is_raw());
+        let script = "read < ../../bin/gate; echo went on; exit 7";
+        let session = scene.start(scene.command("supervise").args(["--quiet", "--", "bash", "-c", script]));
+        wait_until("it is compressed", || !is_raw());
+        scene.plain("echo > ../../bin/gate").ok();
+        let ended = session.finish();
+        assert_eq!((ended.status, &*ended.stdout, &*ended.stderr), (7, "went on\n", ""));
+        scene.cli(&["undo", &earlier]).ok();
+        assert!(scene.tree() == before);
+    });
+}
+
+#[test]
 fn the_cap_is_kept_old_sessions_go_first_and_a_refusal_names_the_setting() {
     each_user(|scene| {
         scene.configure("undo.max_size = \"5 MB\"");

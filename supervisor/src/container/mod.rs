@@ -26,5 +26,5 @@ pub fn enter(flags: &Flags, starts_session: bool) -> anyhow::Result<()> {
     sys::libraries::look_up_names_without_modules().context("cannot set up the lookup of users and hosts")?;
     flags.user.iter().try_for_each(user::switch)?;
     // Only now, since libgit2 reads `HOME` once. `Repository::around` checks the owner in its place.
-    Ok(sys::libraries::let_git_read_any_owner()?)
+    Ok(sys::libraries::set_up_git()?)
 }

@@ -214,6 +214,7 @@ fn keep_house(store: Store) {
         thread::sleep(DELAY);
         let _ = sys::process::lower_own_priority();
         let _ = store.collect(Some(&mut Progress::hidden()));
+        sys::libraries::return_free_memory();
     };
     let _ = thread::Builder::new().spawn(work);
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
+use std::ops::RangeInclusive;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
@@ -19,8 +20,9 @@ const FOLDER: &str = "store.git";
 const DRAFT: &str = "store.part";
 /// In the repository's folder: the object that holds each content.
 const OBJECTS: &str = "contents.json";
-/// How much is held in memory for one git pack.
-const BATCH: u64 = 32 << 20;
+/// How much is held in memory for one git pack. A large session takes more, since a reader keeps each pack open.
+const BATCH: RangeInclusive<u64> = 2 << 20..=32 << 20;
+const FEW_PACKS: u64 = 64;
 
 pub struct Archive {
     git: Repository,
@@ -121,6 +123,8 @@ fn fill(journal: &Journal, workspace: &Path, draft: &Path, progress: &mut Progre
 
     let left = journal.left()?.unwrap_or_default();
     let contents = journal.contents(&left);
+    let total: u64 = contents.iter().map(|(.., content)| content.size).filter(|&size| size <= INLINE_SIZE).sum();
+    let batch: u64 = (total / FEW_PACKS).clamp(*BATCH.start(), *BATCH.end());
     let (mut objects, mut pending, mut held) = (HashMap::<String, Oid>::new(), Vec::new(), 0);
     let mut trees: BTreeMap<u32, Vec<IndexEntry>> = BTreeMap::new();
     for (done, (checkpoint, path, mode, content)) in contents.iter().enumerate() {
@@ -139,7 +143,7 @@ fn fill(journal: &Journal, workspace: &Path, draft: &Path, progress: &mut Progre
                 pending[pending.len() - 1]
             }
         };
-        if held > BATCH {
+        if held > batch {
             flush(&mut pending).map(|()| held = 0)?;
         }
         objects.insert(key(content), id);

@@ -2,7 +2,7 @@
 
 use std::os::fd::OwnedFd;
 
-use super::journal::{Image, Journal, Left};
+use super::journal::{Image, Journal, Left, Version};
 use super::store::{Store, size_of};
 use super::tree::{Print, Tree, staged};
 use super::{Change, INLINE_SIZE, Kind, Recorder};
@@ -21,7 +21,9 @@ pub fn finish(
     session: &SessionFolder,
     for_diff: bool,
 ) -> anyhow::Result<Vec<Change>> {
-    let journal = Journal::read(recorder.folder())?;
+    // One later content tells that a path has a history. A long session has too many to hold.
+    let is_wanted = |taken: &[Version], later: &Version| taken.len() < 2 && matches!(later.state, Image::File { .. });
+    let journal = Journal::read_some(recorder.folder(), is_wanted)?;
     let (mut tree, mut progress, mut left, mut has_room) =
         (Tree::default(), Progress::on_terminal(), Vec::new(), for_diff);
     for (done, (path, versions)) in journal.saved.iter().enumerate() {
@@ -54,10 +56,8 @@ pub fn finish(
     let has_refused =
         files::list(&journal.folder)?.iter().any(|entry| crate::paths::name(&entry.path).starts_with(b"refused-"));
     // What one command made and a later one removed can still be had from a checkpoint.
-    let has_history = journal.saved.iter().any(|(path, versions)| {
-        super::git_folder_of(path).is_none()
-            && versions[1..].iter().any(|version| matches!(version.state, Image::File { .. }))
-    });
+    let has_history =
+        journal.saved.iter().any(|(path, versions)| versions.len() > 1 && super::git_folder_of(path).is_none());
     if has_refused || has_history || left.iter().any(|left| left.change.is_some() || left.foreign) {
         journal.write_left(&left)?;
     } else {

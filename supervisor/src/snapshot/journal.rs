@@ -1,6 +1,7 @@
 //! The files of one session's snapshots.
 
 use std::cell::OnceCell;
+use std::collections::hash_map::{Entry, HashMap};
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
@@ -143,15 +144,20 @@ pub struct Journal {
 
 impl Journal {
     pub fn read(folder: &Path) -> anyhow::Result<Self> {
-        let mut lines: Vec<AtPath<Version>> = read_lines(&folder.join(SAVED))?.unwrap_or_default();
-        lines.sort_by(|a, b| paths::order(&a.path, &b.path));
-        let mut saved: Vec<(PathBuf, Vec<Version>)> = Vec::new();
-        for AtPath { path, entry } in lines {
-            match saved.last_mut().filter(|(last, _)| paths::bytes(last) == paths::bytes(&path)) {
-                Some((_, versions)) => versions.push(entry),
-                None => saved.push((path, vec![entry])),
-            }
-        }
+        Self::read_some(folder, |_, _| true)
+    }
+
+    /// Each path's first version, and those later ones that are `wanted` after the ones taken so far.
+    pub fn read_some(folder: &Path, wanted: impl Fn(&[Version], &Version) -> bool) -> anyhow::Result<Self> {
+        let mut by_path: HashMap<OsString, Vec<Version>> = HashMap::new();
+        each_line(&folder.join(SAVED), |AtPath { path, entry }| match by_path.entry(path.into()) {
+            Entry::Vacant(free) => _ = free.insert(vec![entry]),
+            Entry::Occupied(taken) if wanted(taken.get(), &entry) => taken.into_mut().push(entry),
+            Entry::Occupied(_) => {}
+        })?;
+        let mut saved: Vec<(PathBuf, Vec<Version>)> =
+            by_path.into_iter().map(|(path, versions)| (path.into(), versions)).collect();
+        saved.sort_unstable_by(|(a, _), (b, _)| paths::order(a, b));
         Ok(Self {
             folder: folder.to_owned(),
             saved,
@@ -231,11 +237,17 @@ impl Journal {
 }
 
 fn read_lines<T: DeserializeOwned>(path: &Path) -> anyhow::Result<Option<Vec<T>>> {
+    let mut records: Vec<T> = Vec::new();
+    Ok(each_line(path, |record| records.push(record))?.then_some(records))
+}
+
+/// Returns whether there is such a file.
+fn each_line<T: DeserializeOwned>(path: &Path, mut take: impl FnMut(T)) -> anyhow::Result<bool> {
     let mut reader = match File::open(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
         other => BufReader::new(other.with_context(|| format!("cannot read {}", text::path(path)))?),
     };
-    let (mut records, mut bytes, ours) = (Vec::new(), Vec::new(), format!("{{\"v\":{VERSION},"));
+    let (mut bytes, ours) = (Vec::new(), format!("{{\"v\":{VERSION},"));
     for number in 1.. {
         bytes.clear();
         reader.read_until(b'\n', &mut bytes)?;
@@ -249,7 +261,7 @@ fn read_lines<T: DeserializeOwned>(path: &Path) -> anyhow::Result<Option<Vec<T>>
             "{}: the record is damaged, or a newer supervise wrote it",
             place()
         );
-        records.push(serde_json::from_slice(&bytes).with_context(|| format!("{}: the record is damaged", place()))?);
+        take(serde_json::from_slice(&bytes).with_context(|| format!("{}: the record is damaged", place()))?);
     }
-    Ok(Some(records))
+    Ok(true)
 }

@@ -4,11 +4,26 @@ use std::io;
 
 use super::process::require_one_thread;
 
-/// libgit2 refuses another user's repository for fear of what git would run from it. We only ever read one.
-pub fn let_git_read_any_owner() -> io::Result<()> {
+pub fn set_up_git() -> io::Result<()> {
     require_one_thread()?;
-    // SAFETY: it sets a global, and there is no other thread to read it.
-    unsafe { git2::opts::set_verify_owner_validation(false) }.map_err(io::Error::other)
+    // SAFETY: these set globals, and there is no other thread to read them.
+    unsafe {
+        // libgit2 refuses another user's repository for fear of what git would run from it. We only ever read one.
+        git2::opts::set_verify_owner_validation(false)
+            // It would keep gigabytes of packs mapped, and all that it has read of them would stay resident.
+            .and(git2::opts::set_mwindow_size(1 << 20))
+            .and(git2::opts::set_mwindow_mapped_limit(4 << 20))
+    }
+    .map_err(io::Error::other)
+}
+
+/// glibc keeps what a thread has freed for that thread, also once it has ended.
+pub fn return_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes an integer, and locks each arena that it trims.
+    unsafe {
+        libc::malloc_trim(0);
+    }
 }
 
 /// A static glibc would load the modules that `nsswitch.conf` names, and with them the image's own, different libc.
