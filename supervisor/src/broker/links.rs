@@ -85,8 +85,13 @@ impl Links {
         add_name(&mut self.names, node.stat.id, new);
     }
 
-    pub fn moved(&mut self, stat: &Stat, new: &Path) {
+    fn drop_name(&mut self, id: FileId, name: &Path) {
+        self.names.entry(id).and_modify(|names| names.retain(|known| known != name));
+    }
+
+    pub fn moved(&mut self, stat: &Stat, old: &Path, new: &Path) {
         if stat.is_file() && stat.links > 1 {
+            self.drop_name(stat.id, old);
             add_name(&mut self.names, stat.id, new);
         }
     }
@@ -97,6 +102,7 @@ impl Links {
             self.names.remove(&node.stat.id);
             self.protected.remove(&node.stat.id);
         }
+        self.drop_name(node.stat.id, &node.path);
     }
 }
 

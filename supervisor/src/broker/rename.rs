@@ -98,7 +98,7 @@ impl Broker {
             self.recorder.hold_index(&to.path, source.handle.clone());
         }
         for moved in &moves {
-            self.links.moved(&moved.stat, &moved.new);
+            self.links.moved(&moved.stat, &moved.old, &moved.new);
             if moved.is_free {
                 self.links.release(moved.stat.id, &moved.old);
             }
