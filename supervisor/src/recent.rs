@@ -25,7 +25,10 @@ impl<K: Eq + Hash, V: Default, const SIZE: usize> Recent<K, V, SIZE> {
 
     /// The value of `key`, or a new default one. Either way it is now the newest.
     pub fn renew(&mut self, key: K) -> &mut V {
-        let value: V = self.young.remove(&key).or_else(|| self.old.remove(&key)).unwrap_or_default();
+        if self.young.contains_key(&key) {
+            return self.young.entry(key).or_default();
+        }
+        let value: V = self.old.remove(&key).unwrap_or_default();
         if self.young.len() >= SIZE {
             std::mem::swap(&mut self.young, &mut self.old);
             self.young.clear();

@@ -45,9 +45,10 @@ fn plain_git_reads_the_private_store_and_the_users_repository_is_not_written() {
 #[test]
 fn a_running_session_compresses_an_earlier_one_and_goes_on() {
     each_user(|scene| {
-        scene.plain("mkfifo ../../bin/gate; seq 400000 > large").ok();
+        // Enough for several packs, each larger than what is mapped at once.
+        scene.plain("mkfifo ../../bin/gate; head -c 5M /dev/urandom | split -b 200K - part").ok();
         let before = scene.tree();
-        scene.supervised(&[], "rm large").ok();
+        scene.supervised(&[], "rm part*").ok();
         let earlier = scene.cli(&["sessions"]).ok().stdout[..22].to_owned();
         let is_raw = || scene.plain(&format!("test -f {SESSIONS}/{earlier}/snapshots/pack")).status == 0;
         assert!(is_raw());
