@@ -13,3 +13,8 @@ pub fn token<const BYTES: usize>() -> anyhow::Result<String> {
 pub fn id() -> String {
     format!("{:08x}", fastrand::u32(..))
 }
+
+/// For a file that is made beside the one whose place it is to take.
+pub fn draft_name() -> String {
+    format!(".supervise-{:016x}", fastrand::u64(..))
+}

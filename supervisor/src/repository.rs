@@ -33,9 +33,13 @@ fn named_in(file: &Path, prefix: &[u8]) -> Option<PathBuf> {
     Some(files::real(&file.with_file_name(paths::path(content.strip_prefix(prefix)?.trim_ascii_end()))))
 }
 
+fn nearest_root(folder: &Path) -> Option<&Path> {
+    folder.ancestors().find(|folder| folder.join(".git").exists())
+}
+
 impl Layout {
     pub fn around(workspace: &Path) -> Option<Self> {
-        let root = workspace.ancestors().find(|folder| folder.join(".git").exists())?.to_owned();
+        let root = nearest_root(workspace)?.to_owned();
         let folder = named_in(&root.join(".git"), b"gitdir: ").unwrap_or_else(|| files::real(&root.join(".git")));
         let common = named_in(&folder.join("commondir"), b"").unwrap_or_else(|| folder.clone());
         Some(Self { root, folder, common })
@@ -93,7 +97,7 @@ impl Repository {
             let opened = git2::Repository::open_ext(folder, RepositoryOpenFlags::NO_SEARCH, [] as [&Path; 0]);
             opened.ok().filter(|_| !is_strangers(folder, workspace))
         };
-        let above = || workspace.ancestors().skip(1).find(|folder| folder.join(".git").exists());
+        let above = || workspace.parent().and_then(nearest_root);
         let is_own_root: bool = workspace.join(".git").exists();
         let git = open(workspace).or_else(|| open(above().filter(|_| !is_own_root)?))?;
         let root = files::real(git.workdir().unwrap_or(git.path()));
@@ -140,7 +144,7 @@ impl Repository {
     }
 
     pub fn holds(&self, folder: &Path) -> bool {
-        folder.ancestors().find(|folder| folder.join(".git").exists()) == Some(&self.root)
+        nearest_root(folder) == Some(&self.root)
     }
 
     /// The names of the files that are changed or new, escaped.

@@ -80,8 +80,6 @@ impl Destination {
 
 /// For `supervise doctor`.
 pub struct Diagnosis {
-    /// The trail of a session that started now would be kept by another user.
-    pub is_separate: bool,
     /// A demanded collector is missing, so no session would start.
     pub blocks_start: bool,
     pub summary: String,
@@ -91,16 +89,16 @@ pub struct Diagnosis {
 pub fn diagnose(places: &Places) -> Diagnosis {
     let found = Config::of_user(places).and_then(|config| Destination::find(&config, None));
     let restart = || Some(format!("see `systemctl status supervise-collector`, or {REMEDY}"));
-    let (is_separate, mut summary, mut remedy): (bool, String, Option<String>) = match &found {
-        Err(error) => (false, format!("{error:#}"), restart()),
-        Ok(Destination::Local(Some(problem))) => (false, format!("local only; {problem}"), restart()),
+    let (mut summary, mut remedy): (String, Option<String>) = match &found {
+        Err(error) => (format!("{error:#}"), restart()),
+        Ok(Destination::Local(Some(problem))) => (format!("local only; {problem}"), restart()),
         Ok(Destination::Local(None)) => {
-            (false, "local only: out of a session's reach, but your user can alter it".into(), Some(REMEDY.into()))
+            ("local only: out of a session's reach, but your user can alter it".into(), Some(REMEDY.into()))
         }
         Ok(Destination::Collector(Collector { socket, link, .. })) => {
             let (own, socket) = (is_own(link.uid), text::path(socket));
             let who: String = if own { "your own user".into() } else { format!("uid {}", link.uid) };
-            (!own, format!("the collector at {socket}, which runs as {who}"), own.then(|| REMEDY.into()))
+            (format!("the collector at {socket}, which runs as {who}"), own.then(|| REMEDY.into()))
         }
     };
     let waiting: usize = spool::left_behind(places).len();
@@ -108,7 +106,7 @@ pub fn diagnose(places: &Places) -> Diagnosis {
         summary += &format!("; {} not yet delivered", text::count(waiting, "earlier trail"));
         remedy.get_or_insert("run `supervise audit deliver`".into());
     }
-    Diagnosis { is_separate, blocks_start: found.is_err(), summary, remedy }
+    Diagnosis { blocks_start: found.is_err(), summary, remedy }
 }
 
 #[cfg(test)]
@@ -122,7 +120,7 @@ mod tests {
         let places = Places { home: top.into(), machine: top.into(), config: top.join("c"), state: top.join("s") };
         std::fs::write(top.join("config.toml"), format!("audit.collector = '{}/sock'", top.display())).unwrap();
         let found: Diagnosis = diagnose(&places);
-        assert!(found.blocks_start && !found.is_separate && found.remedy.unwrap().contains("audit setup"));
+        assert!(found.blocks_start && found.remedy.unwrap().contains("audit setup"));
         assert!(found.summary.contains("the machine's policy demands"), "{}", found.summary);
     }
 }

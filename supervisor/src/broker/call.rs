@@ -6,7 +6,7 @@ use std::sync::Arc;
 use nix::errno::Errno;
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 
-use super::handover::{self, Handover};
+use super::handover::Handover;
 use super::{Outcome, Stop, UNLISTED};
 use crate::approval::{Consulted, Waiter};
 use crate::policy::{Action, Rule, Verdict};
@@ -125,10 +125,6 @@ impl Call<'_> {
         verdict: &Verdict<'_>,
         loss: impl FnOnce() -> Option<String>,
     ) -> Outcome<()> {
-        // A question starts threads.
-        if !verdict.allows() {
-            handover::let_go();
-        }
         match self.session.consult(&self.caller, (action, verdict), self.passes, loss) {
             Consulted::Settled(answer) => {
                 Ok(self.session.enforce(&self.caller, self.name, action, verdict, answer.as_ref())?)

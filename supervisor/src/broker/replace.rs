@@ -36,7 +36,7 @@ fn rewrite(place: &Place, kept: &Node, content: &[u8], mode: u32) -> Option<nix:
 
 /// Returns the file that is there in the end. If it can be, that is `kept`, which is there now.
 pub fn replace(place: &Place, content: &[u8], mode: u32, kept: Option<&Node>) -> nix::Result<Stat> {
-    let name: String = format!(".supervise-{:016x}", fastrand::u64(..));
+    let name: String = crate::random::draft_name();
     let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
     let copy = File::from(openat(&place.folder, name.as_str(), flags, Mode::S_IRUSR)?);
     let rename = |copied: Stat| renameat(&place.folder, name.as_str(), &place.folder, place.name()).map(|()| copied);

@@ -65,8 +65,9 @@ pub struct Limits {
 }
 
 fn parse_size(text: &str) -> Result<u64, &'static str> {
-    let size: Option<u64> = text.trim().parse::<ByteSize>().ok().map(|size| size.0);
-    size.filter(|size| (1..=i64::MAX as u64).contains(size))
+    crate::units::bytes(text)
+        .ok()
+        .filter(|size| (1..=i64::MAX as u64).contains(size))
         .ok_or("write a size above zero, like \"2 GiB\" or \"500 MB\"")
 }
 

@@ -1,6 +1,6 @@
 //! A session's changes as a git diff, made in memory.
 
-use std::io::Read;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use git2::{Diff, DiffOptions, Index, ObjectType, Odb, Repository};
@@ -12,9 +12,9 @@ use super::archive::{file_mode, index_entry};
 use super::journal::{Image, Journal, Left};
 use super::plan::Selection;
 use super::tree::{HASHED_SIZE, Print, Tree};
-use crate::paths;
 use crate::progress::Progress;
 use crate::sys::fs::{handle_path, open_exact, stat};
+use crate::{files, paths};
 
 const SYMLINK: u32 = 0o120000;
 pub const MAX_SHOWN: u64 = HASHED_SIZE;
@@ -202,10 +202,10 @@ fn present(path: &Path, limit: u64) -> Side {
     match found.kind() {
         libc::S_IFREG if found.size > limit => Err(TOO_LARGE),
         libc::S_IFREG => {
-            let mut bytes: Vec<u8> = Vec::new();
-            let file = std::fs::File::open(handle_path(&handle));
-            file.and_then(|file| file.take(limit + 1).read_to_end(&mut bytes)).map_err(|_| UNREADABLE)?;
-            (bytes.len() as u64 <= limit).then(|| Some((file_mode(found.permissions()), bytes))).ok_or(TOO_LARGE)
+            let read = std::fs::File::open(handle_path(&handle)).and_then(|file| files::read_limited(&file, limit));
+            let why =
+                |error: std::io::Error| if error.kind() == ErrorKind::FileTooLarge { TOO_LARGE } else { UNREADABLE };
+            Ok(Some((file_mode(found.permissions()), read.map_err(why)?)))
         }
         libc::S_IFLNK => Ok(Some((SYMLINK, readlinkat(&handle, "").map_err(|_| UNREADABLE)?.into_encoded_bytes()))),
         _ => Ok(None),

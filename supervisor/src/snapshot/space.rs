@@ -2,37 +2,26 @@
 
 use std::io;
 use std::path::PathBuf;
-use std::sync::mpsc;
 
 use parking_lot::Mutex;
 
 use super::store::Store;
+use crate::errands::Errands;
 
 const STEP: u64 = 8 << 20;
-
-/// How many bytes, whether older sessions may go for them, and where to answer.
-type Request = (u64, bool, mpsc::Sender<io::Result<()>>);
 
 pub struct Space {
     store: Store,
     folder: PathBuf,
-    /// To a thread outside Landlock: the broker cannot see other sessions.
-    requests: mpsc::Sender<Request>,
+    /// Outside Landlock: the broker cannot see other sessions.
+    errands: Errands,
     /// What has been reserved, and what of that is not used.
     bytes: Mutex<(u64, u64)>,
 }
 
 impl Space {
     pub fn start(store: Store, folder: PathBuf) -> io::Result<Self> {
-        let (requests, received) = mpsc::channel::<Request>();
-        let (serving, own) = (store.clone(), folder.clone());
-        let serve = move || {
-            for (bytes, evicts, answer) in received {
-                let _ = answer.send(serving.reserve(&own, bytes, evicts));
-            }
-        };
-        std::thread::Builder::new().spawn(serve)?;
-        Ok(Self { store, folder, requests, bytes: Mutex::default() })
+        Ok(Self { store, folder, errands: Errands::start()?, bytes: Mutex::default() })
     }
 
     pub fn limit(&self) -> u64 {
@@ -51,9 +40,9 @@ impl Space {
         let (reserved, spare) = &mut *self.bytes.lock();
         if let Some(missing) = wanted.checked_sub(*spare).filter(|&missing| missing > 0) {
             let reserve = |bytes: u64| {
-                let (answer, answered) = mpsc::channel();
-                self.requests.send((bytes, evicts, answer)).map_err(io::Error::other)?;
-                answered.recv().map_err(io::Error::other)?.map(|()| bytes)
+                let (store, folder) = (self.store.clone(), self.folder.clone());
+                let reserved = self.errands.run(move || store.reserve(&folder, bytes, evicts));
+                reserved.ok_or_else(|| io::Error::other("the store's thread has ended"))?.map(|()| bytes)
             };
             let granted = reserve(missing + STEP.min(self.limit() / 64)).or_else(|_| reserve(missing))?;
             (*reserved, *spare) = (*reserved + granted, *spare + granted);

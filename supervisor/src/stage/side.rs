@@ -14,6 +14,7 @@ use nix::sys::stat::{Mode, fchmod, mkdirat};
 use nix::unistd::{UnlinkatFlags, symlinkat, unlinkat};
 use serde::{Deserialize, Serialize};
 
+use crate::random::draft_name;
 use crate::sys::fs::{self, Stat};
 use crate::{files, paths};
 
@@ -238,19 +239,15 @@ impl Side {
 }
 
 impl Draft {
-    fn name() -> String {
-        format!(".supervise-{:016x}", fastrand::u64(..))
-    }
-
     pub fn symlink(folder: OwnedFd, target: &Path) -> io::Result<Self> {
-        let name: String = Self::name();
+        let name: String = draft_name();
         symlinkat(target, &folder, name.as_str())?;
         Ok(Self { folder, name, is_installed: false })
     }
 
     /// A copy of an open file, the print of the bytes that went into it, and the new file itself.
     pub fn file(folder: OwnedFd, (source, stat): &(OwnedFd, Stat), mode: u32) -> io::Result<(Self, Print, File)> {
-        let (name, flags) = (Self::name(), OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC);
+        let (name, flags) = (draft_name(), OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC);
         let mut file = File::from(openat(&folder, name.as_str(), flags, Mode::S_IRUSR | Mode::S_IWUSR)?);
         let draft = Self { folder, name, is_installed: false };
         let print: Print = pour(source, stat, &mut file)?;
