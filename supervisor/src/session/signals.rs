@@ -30,7 +30,11 @@ pub struct Seen {
 }
 
 impl Seen {
-    pub fn note(&self, signal: i32, sender: Pid) {
+    pub fn note(&self, root: Pid, signal: i32, sender: Pid) {
+        // On a busy machine the session can be over before `forward` has read our own copy of a Ctrl-C.
+        if signal == libc::SIGINT && sender.as_raw() == 0 && getpgid(Some(root)) == Ok(getpgrp()) {
+            self.interrupted.store(true, Ordering::SeqCst);
+        }
         let mut received = self.received.lock();
         received.truncate(15);
         received.push_front((signal, sender, Instant::now()));

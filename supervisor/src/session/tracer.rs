@@ -77,7 +77,7 @@ pub fn follow(session: &Arc<Session>, root: Pid) -> anyhow::Result<u8> {
             Event::Signal(signal) => {
                 let is_root = session.tasks.lock().caller(tid).is_some_and(|caller| caller.pid == root);
                 if let Some(Ok(sender)) = is_root.then(|| trace::sender(tid)) {
-                    session.signals.note(signal, sender);
+                    session.signals.note(root, signal, sender);
                 }
                 if let Some(caller) = (signal == libc::SIGXFSZ).then(|| session.tasks.lock().caller(tid)).flatten() {
                     limits::note_file_size(session, &caller);
