@@ -12,7 +12,7 @@ use runners::Runner;
 use supervise_integration::{Scene, build_folder, median};
 use workloads::{Bench, Workload};
 
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 9;
 
 /// `None` if it fails, as a peer may.
 fn milliseconds(bench: &Bench, prepare: &str, words: &[impl AsRef<str>]) -> Option<f64> {
@@ -38,11 +38,7 @@ fn measure(workload: &Workload, bench: &Bench, runners: &[Runner]) -> (f64, Vec<
     // The first round warms the caches, and finds out who fails.
     let mut times: Vec<Option<Vec<f64>>> =
         lines.iter().map(|line| milliseconds(bench, &prepare, line).map(|_| Vec::new())).collect();
-    let rounds: usize = match workload.name {
-        "start" | "status" => 3 * ROUNDS,
-        "cargo" => 3,
-        _ => ROUNDS,
-    };
+    let rounds: usize = if matches!(workload.name, "start" | "status") { 3 * ROUNDS } else { ROUNDS };
     for round in 0..rounds {
         // Nobody always comes after the same other.
         for index in (0..lines.len()).map(|turn| (turn + round) % lines.len()) {
