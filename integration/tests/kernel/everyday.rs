@@ -173,3 +173,14 @@ fn git_finds_the_users_included_configuration() {
     let setup = "git config --global include.path extra; git config -f ~/extra core.excludesFile '~/ignores'; echo b > ~/ignores";
     works(setup, "git init -q; touch a b; git status --short");
 }
+
+#[test]
+fn a_file_with_two_names_can_be_written_after_its_folders_were_exchanged() {
+    let exchange = "import ctypes, sys; a, b = (name.encode() for name in sys.argv[1:]); \
+                    sys.exit(ctypes.CDLL(None).renameat2(-100, a, -100, b, 2))";
+    let work = format!(
+        "set -e; a=$(mktemp -dp /tmp); b=$(mktemp -dp /tmp); echo old > $a/x; ln $a/x $b/x
+         python3 -c '{exchange}' $a $b; echo new >> $a/x; cat $b/x; rm -r $a $b"
+    );
+    works("", &work);
+}

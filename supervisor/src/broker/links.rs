@@ -91,7 +91,10 @@ impl Links {
 
     pub fn moved(&mut self, stat: &Stat, old: &Path, new: &Path) {
         if stat.is_file() && stat.links > 1 {
-            self.drop_name(stat.id, old);
+            // After an exchange of two folders, it may be the new name of another link.
+            if !is_name_of(old, stat.id) {
+                self.drop_name(stat.id, old);
+            }
             add_name(&mut self.names, stat.id, new);
         }
     }
