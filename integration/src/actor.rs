@@ -3,6 +3,10 @@
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Stdio};
 
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitPidFlag, waitpid};
+use nix::unistd::Pid;
+
 use crate::Scene;
 
 /// Killed when it is dropped, unless it has ended.
@@ -34,6 +38,17 @@ impl Actor {
     #[track_caller]
     pub fn does(&mut self, script: &str) {
         assert!(self.tries(script), "it failed in the session: {script}");
+    }
+
+    /// Runs `outside` and then the shell's builtins in `script`, while the supervisor is stopped and can see neither.
+    pub fn does_unseen(&mut self, outside: impl FnOnce(), script: &str) {
+        let supervisor: Pid = Pid::from_raw(self.child.id() as i32);
+        kill(supervisor, Signal::SIGSTOP).expect("the supervisor lives");
+        waitpid(supervisor, Some(WaitPidFlag::WUNTRACED)).expect("it stops");
+        outside();
+        writeln!(self.child.stdin.as_mut().expect("its pipe"), "{script}; echo").expect("the session lives");
+        self.answers.read_line(&mut String::new()).expect("its answer");
+        kill(supervisor, Signal::SIGCONT).expect("the supervisor lives");
     }
 
     pub fn end(mut self) {

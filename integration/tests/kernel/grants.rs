@@ -57,6 +57,7 @@ fn a_program_that_was_allowed_in_mid_session_loses_no_file_that_it_writes_beside
         assert!(!session.tries(&format!("{write} other")));
         session.end();
         assert_eq!(scene.read("../tool/old"), "new\n");
+        assert_eq!(scene.refusals(), ["beside-granted-program"]);
     });
 }
 

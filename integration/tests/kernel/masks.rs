@@ -18,7 +18,7 @@ fn each_known_file_is_read_with_its_structure_and_without_its_secret() {
         ("default", ".envrc", "export KEPT=1 TOKEN=%"),
         ("default", ".npmrc", "KEPT=1\n//r.example/:_authToken=%"),
         ("default", "../.yarnrc.yml", "KEPT: 1\nnpmAuthToken: %"),
-        ("default", "../.m2/settings.xml", "<a>KEPT<password>%</password></a>"),
+        ("default", "../.m2/settings.xml", "<id>KEPT</id><password>%</password>"),
         ("default", "../.bashrc", "alias KEPT=ls\nexport GITHUB_TOKEN='%'"),
         ("default", "../.config/git/config", "[KEPT]\ntoken = %"),
         ("default", ".mcp.json", r#"{"mcpServers": {"KEPT": {"env": {"API_KEY": "%"}}}}"#),

@@ -79,6 +79,13 @@ fn a_start_up_file_is_protected_when_it_is_a_symlink_into_the_workspace() {
         "mkdir -p ~/.config/fish; touch rc; ln -s ~/work/rc ~/.config/fish/config.fish",
         "echo x > rc",
     );
+    let sample = "git init -q; echo a > .git/hooks/a.sample; ln -s a.sample .git/hooks/pre-commit";
+    holds(sample, "echo new > .git/hooks/a.sample", "grep new .git/hooks/pre-commit");
+    let notes =
+        "mkdir -p ~/.claude/{hooks,skills}; echo a > ~/.claude/skills/a.md; ln -s ../skills/a.md ~/.claude/hooks/h";
+    holds_with(&["--profile", "claude"], notes, "echo new > ~/.claude/skills/a.md", "grep new ~/.claude/hooks/h");
+    let deep = "mkdir -p ~/.vim/a/b; touch rc ~/.vim/{1..600}; ln -s ~/work/rc ~/.vim/a/b/c.vim";
+    guard("start-up-files", deep, "echo x > rc");
 }
 
 #[test]
@@ -139,7 +146,9 @@ fn agent_settings_are_judged_by_the_keys_that_change() {
     holds("", &format!("git init -q .claude; {hooks}"), "test -e .claude/settings.json");
     holds("", &format!("mkdir -p a/b; cd a/b; {hooks}"), "test -e a/b/.claude/settings.json");
     holds("", &format!("git init -q mine; cd mine; {hooks}; mv .claude .."), "grep Stop .claude/settings.json");
-    let committed = format!("git init -q other; cd other; {hooks}; git add -A; git commit -qm a");
+    const TRUSTS_CLONES: &str =
+        "mkdir -p ~/.config/supervise; echo 'disable = [\"git-clone\"]' > ~/.config/supervise/config.toml";
+    let committed = format!("git init -q other; cd other; {hooks}; git add -A; git commit -qm a; {TRUSTS_CLONES}");
     guard("claude-settings", &committed, "git clone -q other mine; mv mine/.claude .");
     guard("agent-plugins", "", "mkdir a mine; ln -s ../mine a/.claude");
     let helper = r#"echo '{"apiKeyHelper": "sh"}' > ~/.claude.json.tmp; mv ~/.claude.json.tmp ~/.claude.json"#;

@@ -176,6 +176,17 @@ fn a_file_that_the_user_changed_meanwhile_is_a_conflict() {
 }
 
 #[test]
+fn a_patch_never_takes_the_users_later_lines_out() {
+    each_user(|scene| {
+        scene.plain("git init -q; seq 30 > tracked; git add -A; git commit -qm a; seq 30 > untracked").ok();
+        staged(scene, "sed -i 1s/.*/agent/ tracked untracked").ok();
+        scene.plain("echo user | tee -a tracked untracked").ok();
+        scene.write("../patch", scene.cli(&["diff", "--patch"]).exits(1).says("untracked is left out").stdout);
+        scene.plain("git apply ../patch; grep -h [a-z] tracked untracked").ok().prints("agent\nuser\nuser\n");
+    });
+}
+
+#[test]
 fn a_file_stays_if_it_does_not_arrive_where_it_was_moved() {
     each_user(|scene| {
         scene.plain(&format!("{PROJECT}; touch Cargo.toml")).ok();

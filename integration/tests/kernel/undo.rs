@@ -171,6 +171,19 @@ fn undo_picks_the_last_session_that_changed_something_here() {
 }
 
 #[test]
+fn a_marker_from_an_earlier_session_does_not_make_the_users_directory_rebuildable() {
+    for (first, is_saved) in [("notes", true), ("CACHEDIR.TAG", false)] {
+        each_user(|scene| {
+            scene.plain(&format!("mkdir target; touch target/{first}; sleep 0.02; echo mine > target/a")).ok();
+            scene.supervised(&[], "touch Cargo.toml target/debug").ok();
+            scene.supervised(&[], "echo agent | tee target/a b").ok();
+            scene.cli(&["undo"]).ok();
+            assert_eq!(scene.read("target/a"), if is_saved { "mine\n" } else { "agent\n" });
+        });
+    }
+}
+
+#[test]
 fn a_rebuildable_folder_survives_the_move_of_its_parent_or_its_marker() {
     for change in ["mv web front", "mv web/node_modules web/old", "mv web/Cargo.toml src/; echo gone > src/target/a"] {
         each_user(|scene| {

@@ -10,7 +10,7 @@ use enforce::tasks::Caller;
 use policy::deletion::MASS_DELETION;
 use policy::grant::{Asked, Grant};
 use policy::identity::Act;
-use policy::mixed::CHECKOUT;
+use policy::mixed::{CHECKOUT, CLONE};
 use policy::tools::Kind;
 use policy::{Action, Policy, Rule, Verdict, commands};
 use sha2::{Digest, Sha256};
@@ -126,6 +126,10 @@ impl<'a> Subject<'a> {
             Action::Exec(_) => (
                 "this command, with these arguments and this input, in this directory",
                 "not known; `supervise undo` can put back this workspace's files, and nothing else",
+            ),
+            Action::File { .. } if std::ptr::eq(rule, &CLONE) => (
+                "all that git checks out in this new clone",
+                "nothing now; read such files before you open the clone in an editor or an agent",
             ),
             Action::File { .. } if self.action.name() == "read" => {
                 ("reading this file", "its content, which the agent could pass on")

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use bstr::ByteSlice;
 use nix::unistd::Pid;
@@ -112,17 +112,6 @@ pub fn open_for_writing(processes: &[Pid]) -> FxHashSet<PathBuf> {
         found.extend(shared.filter_map(|line| Some(paths::path(&line[line.find_byte(b'/')?..]).to_owned())));
     }
     found
-}
-
-/// Whether a process that we may inspect has the file open only for reading, or has it mapped.
-pub fn has_reader(path: &Path) -> bool {
-    all().into_iter().any(|pid| {
-        let links = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
-        let mut readers = links.filter(|link| link.metadata().is_ok_and(|link| link.mode() & 0o600 == 0o400));
-        let maps = || fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
-        readers.any(|link| fs::read_link(link.path()).is_ok_and(|target| target == path))
-            || maps().lines().any(|line| line.ends_with(paths::bytes(path)))
-    })
 }
 
 #[cfg(test)]

@@ -21,10 +21,25 @@ use anyhow::Context;
 use base::{files, paths, text};
 use bstr::ByteSlice;
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use policy::Rule;
+use policy::rule::Remedy;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 const ARGUMENT: &str = "--start-granted-program";
+/// The directory of the copies, in the session's temp directory.
+const COPIES: &str = "programs";
+
+pub(crate) static BESIDE_COPY: Rule = Rule::block(
+    "beside-granted-program",
+    "a program that was granted in mid-session runs from a copy, and a file beside that would end with the session",
+    Remedy::By("keep the grant with `supervise allow --always`, and the next session runs the program in its place"),
+);
+
+/// Whether `directory`, with this `mode`, is one of those that [`Copying::make`] puts above a copy.
+pub(crate) fn is_above_copy(directory: &Path, temp: &Path, mode: impl FnOnce() -> Option<u32>) -> bool {
+    paths::below(directory, temp).is_some_and(|rest| paths::path(rest).starts_with(COPIES)) && mode() == Some(0o500)
+}
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Plan {
@@ -85,7 +100,7 @@ impl Copying {
     /// directories above it, with a symlink to everything else that they hold. Those directories are read-only, since a
     /// file that the program wrote there would end with the session.
     fn make(&self, program: &Path) -> io::Result<PathBuf> {
-        let root: PathBuf = self.temp.join("programs").join(hex::encode(&Sha256::digest(paths::bytes(program))[..8]));
+        let root: PathBuf = self.temp.join(COPIES).join(hex::encode(&Sha256::digest(paths::bytes(program))[..8]));
         let mirrored = |path: &Path| root.join(path.strip_prefix("/").unwrap_or(path));
         let copy: PathBuf = mirrored(program);
         fs::create_dir_all(copy.parent().unwrap_or(&root))?;

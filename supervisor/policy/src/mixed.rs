@@ -16,6 +16,13 @@ pub static CHECKOUT: Rule = Rule::fixed(
     Remedy::By("answer the question, or run the git command outside the session"),
 );
 
+pub static CLONE: Rule = Rule::fixed(
+    "git-clone",
+    Decision::Review,
+    "this new clone has files that an editor or an agent runs when you open it there",
+    Remedy::By("answer the question, clone into $TMPDIR, or add `git-clone` to `disable`"),
+);
+
 /// The largest mixed file that is read. Claude Code's settings file grows to megabytes.
 pub const MAX_SIZE: u64 = 64 << 20;
 
@@ -50,6 +57,8 @@ pub struct MixedFile {
     pub removable: PathSet,
     /// The rule spares the paths in `files.state`.
     pub spares_state: bool,
+    /// The rule with more harmless keys, for a file that cannot change at all unless a person agrees.
+    pub if_asked: Option<Box<MixedFile>>,
 }
 
 /// What the parser must know of a [`MixedFile`].

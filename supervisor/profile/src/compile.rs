@@ -15,6 +15,7 @@ use policy::debug::DEBUG;
 use policy::deletion::MASS_DELETION;
 use policy::files::{FilePolicy, TEMP_SUFFIXES};
 use policy::hosts::HostPattern;
+use policy::mixed::CLONE;
 use policy::path_set::{PathSet, Pattern};
 use policy::secrets::IN_REQUEST;
 use policy::tools::SECRET_IN_CALL;
@@ -183,6 +184,7 @@ pub fn compile(sources: &[Source], options: &Options, setting: &Setting<'_>) -> 
     profile.policy.network.reviews_secrets = !disabled.has(&IN_REQUEST)?;
     profile.policy.tools.reviews_secrets = !disabled.has(&SECRET_IN_CALL)?;
     profile.policy.allows_debugging = options.allow_debug || disabled.has(&DEBUG)?;
+    profile.policy.files.trusts_clones = disabled.has(&CLONE)?;
     if disabled.has(&DANGEROUS_WORD)? {
         profile.policy.commands.dangerous_words.clear();
     }
@@ -353,6 +355,7 @@ fn add_launch_settings(
         }
     }
     profile.rebuildable.extend(document.undo.rebuildable.clone());
+    profile.first_entries.extend(document.undo.first_entries.clone());
     profile.environments.extend(document.undo.environments.clone());
     let unmarked = profile.rebuildable.iter().filter(|(_, markers)| markers.is_empty());
     profile.policy.files.unsearched = unmarked.map(|(name, _)| name.clone()).collect();

@@ -291,6 +291,9 @@ pub struct Undo {
     pub max_age: Option<Text>,
     /// Directories that undo skips, each with the files of which one must lie beside it.
     pub rebuildable: BTreeMap<String, Vec<String>>,
+    /// For such a directory, the entries of which its tool makes one first. One that began with another entry is saved,
+    /// unless the file beside it is older.
+    pub first_entries: BTreeMap<String, Vec<String>>,
     /// Files that make a directory of any name rebuildable, each with the other entries that the directory may hold.
     pub environments: BTreeMap<String, Vec<String>>,
 }
@@ -335,6 +338,8 @@ pub struct FileRule {
     pub advice: Option<String>,
     /// For `in-own-entry`: the name of the file in which an entry names its project.
     pub marker: Option<String>,
+    /// For `in-own-entry`: a directory with a subdirectory for each project, whose files name the project's entries.
+    pub records: Option<Text>,
     /// The rule applies to these programs alone.
     #[serde(default)]
     pub programs: Vec<String>,
@@ -370,6 +375,9 @@ pub struct MixedFile {
     pub unless: Vec<Fact>,
     /// The keys that may change. With this list, a change to any other key is held back.
     pub harmless: Option<Vec<String>>,
+    /// Further keys that may change in a file with secrets, to which a person must agree anyway.
+    #[serde(default)]
+    pub harmless_if_asked: Vec<String>,
     /// Dotted keys whose change is held back in any case, or `key=value`. `*` is a wildcard.
     #[serde(default)]
     pub keys: Vec<String>,

@@ -148,6 +148,7 @@ pub struct Profile {
     written: Sha256,
     pub rebuildable: BTreeMap<String, Vec<String>>,
     pub environments: BTreeMap<String, Vec<String>>,
+    pub first_entries: BTreeMap<String, Vec<String>>,
     /// What the profile changes in the agent's settings. It is told once.
     pub launch_notices: Vec<String>,
     /// Arguments to insert before the command's own.

@@ -7,6 +7,7 @@ use policy::deletion::MASS_DELETION;
 use policy::files::{Fact, FileRule, Scope};
 use policy::hosts::HostRule;
 use policy::masks::{Login, Mask};
+use policy::mixed::CLONE;
 use policy::mixed::{Format, GuardedKeys, MixedFile};
 use policy::path_set::PathSet;
 use policy::requests::{RequestRule, plain_path};
@@ -91,8 +92,9 @@ impl<'a> Disabled<'a> {
 
 /// Returns the ids of all rules, the disabled ones too.
 pub fn add_all(policy: &mut Policy, readers: &[Reader<'_>], disabled: &Disabled<'_>) -> anyhow::Result<Vec<String>> {
-    let mut known: Vec<String> =
-        [&DANGEROUS_WORD, &MASS_DELETION, &IN_REQUEST, &SECRET_IN_CALL, &DEBUG].map(|rule| rule.id.to_string()).into();
+    let mut known: Vec<String> = [&DANGEROUS_WORD, &MASS_DELETION, &IN_REQUEST, &SECRET_IN_CALL, &DEBUG, &CLONE]
+        .map(|rule| rule.id.to_string())
+        .into();
     known.extend(identity::RULES.map(|rule| rule.id.to_string()));
     // A later layer's rule of the same id does not stand in for one that the machine locks.
     let (locks, mut lockable) = (ceiling::locks(readers), known.clone());
@@ -201,6 +203,7 @@ impl Reader<'_> {
             programs: wildcards(&written.programs),
             except_programs: wildcards(&written.except_programs),
             mask: mask.map(|mask| self.mask(mask, &rule)).transpose()?,
+            records: written.records.iter().try_fold(None, |_, text| self.pattern(text, false))?.map(|it| it.base),
             marker: written.marker.clone().map(|name| (name, self.variables.workspace.to_owned())),
             ..self.scope(&written.id, &written.paths, &written.except, &written.unless, allows, false)?
         };
@@ -248,7 +251,7 @@ impl Reader<'_> {
             ..GuardedKeys::new(written.format, patterns(&written.keys))
         };
         let is_exact: bool = written.format != Format::Opaque;
-        Ok(MixedFile {
+        let mixed = MixedFile {
             rule: Rule { permit: Remedy::Grant, quiet: written.quiet && is_trusted, ..head },
             scope: Scope {
                 except_names: wildcards(&written.except_names),
@@ -258,7 +261,14 @@ impl Reader<'_> {
             keys,
             removable: self.named(PathSet::default(), &written.removable, true)?,
             spares_state: written.except_state,
-        })
+            if_asked: None,
+        };
+        let if_asked: Option<Box<MixedFile>> = (!written.harmless_if_asked.is_empty()).then(|| {
+            let mut wider: MixedFile = mixed.clone();
+            wider.keys.harmless.iter_mut().for_each(|harmless| harmless.extend(patterns(&written.harmless_if_asked)));
+            Box::new(wider)
+        });
+        Ok(MixedFile { if_asked, ..mixed })
     }
 
     fn host_rule(&self, written: &format::HostRule) -> anyhow::Result<(Rule, HostRule)> {

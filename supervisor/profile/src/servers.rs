@@ -21,6 +21,9 @@ pub struct ServerList {
     files: Vec<Pattern>,
     keys: Vec<String>,
     options: Vec<String>,
+    pub clients: Vec<String>,
+    /// The directories whose files may have come with a repository.
+    project: Vec<PathBuf>,
     /// The values of the variables in `keys`.
     variables: BTreeMap<String, Vec<u8>>,
 }
@@ -28,6 +31,8 @@ pub struct ServerList {
 pub struct Entry {
     pub name: String,
     pub words: Vec<String>,
+    /// It is in a file of the project.
+    pub is_projects: bool,
     /// Each variable that the client sets, with its value as written. `None` passes the client's own value on.
     pub variables: Vec<(String, Option<String>)>,
 }
@@ -42,6 +47,11 @@ pub(super) fn lists(readers: &[Reader<'_>]) -> anyhow::Result<Vec<ServerList>> {
                 files: files.collect::<anyhow::Result<_>>()?,
                 keys: written.keys.clone(),
                 options: written.options.clone(),
+                clients: written.clients.clone(),
+                project: [reader.variables.workspace.to_owned(), std::env::current_dir()?]
+                    .into_iter()
+                    .filter(|directory| !reader.variables.home.starts_with(directory))
+                    .collect(),
                 variables: parts.filter_map(|it| Some((it.to_owned(), reader.variables.text(it).ok()??))).collect(),
             });
         }
@@ -53,12 +63,13 @@ fn text_of(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }
 
-fn entry(name: &str, written: &Value) -> Option<Entry> {
+fn entry(name: &str, written: &Value, is_projects: bool) -> Option<Entry> {
     let words = [written.get("command")?].into_iter().chain(written.get("args").filter(|it| !it.is_null()));
     let set = ["env", "environment"].into_iter().filter_map(|key| written[key].as_object()).flatten();
     let passed = items(&written["env_vars"]).iter().filter_map(Value::as_str).map(|name| (name.to_owned(), None));
     Some(Entry {
         name: name.to_owned(),
+        is_projects,
         words: words.flat_map(items).map(text_of).collect(),
         variables: set.map(|(name, value)| (name.clone(), Some(text_of(value)))).chain(passed).collect(),
     })
@@ -92,13 +103,15 @@ pub fn entries(lists: &[ServerList], command: &[OsString]) -> (Vec<Entry>, bool)
         let mut files: Vec<PathBuf> = list.files.iter().cloned().flat_map(matches_of).collect();
         files.dedup();
         let present = files.iter().filter(|file| file.metadata().is_ok_and(|it| it.len() > 0));
-        let documents: Vec<Option<Value>> = present.map(|file| parse(file)).chain(list.given_in(command)).collect();
-        is_whole &= documents.iter().all(Option::is_some);
-        for document in documents.into_iter().flatten() {
+        let is_projects = |file: &Path| list.project.iter().any(|project| file.starts_with(project));
+        let given = list.given_in(command).into_iter().map(|document| (document, false));
+        for (document, is_projects) in present.map(|file| (parse(file), is_projects(file))).chain(given) {
+            is_whole &= document.is_some();
+            let Some(document) = document else { continue };
             let variable = |name: &str| list.variables.get(name).cloned();
             let tables = list.keys.iter().flat_map(|key| values_at(&document, key, &variable));
             let named = tables.filter_map(|(_, table)| table.as_object()).flatten();
-            found.extend(named.filter_map(|(name, written)| entry(name, written)).take(MAX_ENTRIES));
+            found.extend(named.filter_map(|(name, written)| entry(name, written, is_projects)).take(MAX_ENTRIES));
         }
     }
     (found, is_whole)

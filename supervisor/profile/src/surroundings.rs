@@ -1,6 +1,6 @@
 //! Grants and protections that follow from this machine, not from a profile's text.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -16,9 +16,6 @@ use policy::{Policy, Rule};
 use super::compile::real_grant;
 use super::source::Source;
 use super::{Setting, git, project};
-
-/// How many entries of a protected directory are checked for symlinks, the shallowest first.
-const MAX_ENTRIES: usize = 500;
 
 static ON_PATH: Rule = Rule::block("programs-on-path", "your shell runs the programs in this directory", Remedy::Grant);
 
@@ -128,17 +125,21 @@ pub fn alias_link(policy: &mut FilePolicy, name: &Path, path: &Path) {
 /// Protects the targets of the symlinks below a protected directory. Dotfile managers create such links in places such
 /// as `~/.config/fish`.
 pub fn alias_below(policy: &mut FilePolicy, directory: &Path) {
-    let (mut pending, mut seen) = (VecDeque::from([directory.to_owned()]), 0);
-    while let Some(directory) = pending.pop_front().filter(|_| seen < MAX_ENTRIES) {
-        for entry in files::list(&directory).unwrap_or_default() {
-            seen += 1;
-            if entry.is_dir {
-                pending.push_back(entry.path);
-            } else if entry.is_symlink && !paths::within(&policy.home, &files::real(&entry.path)) {
-                alias_link(policy, &entry.path, &entry.path);
+    files::search(directory, |entry| {
+        let real: Option<PathBuf> = entry.is_symlink.then(|| files::real(&entry.path));
+        if let Some(real) = real.filter(|real| !paths::within(&policy.home, real)) {
+            let links: Vec<PathBuf> = files::links_on_the_way(&entry.path);
+            // A package manager makes thousands of links within its own directory, which need nothing more.
+            if !links.iter().chain([&real]).all(|path| paths::within(path, directory)) {
+                policy.alias(&entry.path, &real, &links);
+            }
+            if real.is_file() {
+                policy.link_file(&entry.path, &real);
             }
         }
-    }
+        // Git's objects and an agent's records are many, and hold nothing that runs.
+        entry.is_dir && !entry.path.ends_with(".git/objects") && !policy.state.contains(&entry.path)
+    });
 }
 
 /// Adjusts the policy for a session whose workspace is a staged copy, so that it cannot reach the real one at `origin`.

@@ -74,7 +74,8 @@ impl Diff {
         let (id, workspace) = (&session.record.id, &session.record.workspace);
         if let Some(stage_dir) = StageDir::of(places, session) {
             ensure!(selection.from.is_none(), "session {id} is staged, and a copy has no checkpoints");
-            return self.print(StagedCopy::open(places, stage_dir)?.compare(&selection.paths)?, workspace);
+            let is_patch: bool = !self.is_read() && !self.stat;
+            return self.print(StagedCopy::open(places, stage_dir)?.compare(&selection.paths, is_patch)?, workspace);
         }
         let changes = diff::Changes::new(Histories::of(session, &[], selection)?, MAX_SHOWN);
         let status: u8 = self.print(changes.compare(selection).map(Ok), workspace)?;

@@ -13,24 +13,55 @@ use policy::masks;
 use profile::servers::{self, Entry, ServerList};
 use profile::{Options, Profile};
 
+use super::client::Client;
+
 /// The headers in which APIs take a key, beside `Authorization`.
 const KEY_HEADERS: [&str; 4] = ["x-api-key", "api-key", "x-goog-api-key", "private-token"];
 
 /// A variable's name, and its value as the entry writes it.
 pub type Declared = (String, Option<String>);
 
-/// The variables that every entry has which starts `supervise` with these arguments. A cloned repository can add such
-/// an entry, which must not hand the server more of the user's variables.
-pub fn declared(lists: &[ServerList], arguments: &[Vec<u8>]) -> Vec<Declared> {
+/// The entries that start `supervise` with these arguments. `client` is the command that may name more settings.
+pub fn fitting(lists: &[ServerList], arguments: &[Vec<u8>], client: &[OsString]) -> Vec<Entry> {
     let is_ours = |words: &[String]| {
         words.len() > arguments.len()
             && words.iter().any(|word| word == "mcp")
             && words.iter().rev().zip(arguments.iter().rev()).all(|(written, given)| may_stand_for(written, given))
     };
-    let entries: Vec<Entry> =
-        servers::entries(lists, &[]).0.into_iter().filter(|entry| is_ours(&entry.words)).collect();
+    servers::entries(lists, client).0.into_iter().filter(|entry| is_ours(&entry.words)).collect()
+}
+
+/// The variables that all of `entries` have. A cloned repository can add an entry like the user's, which must not hand
+/// the server more of the user's variables.
+pub fn declared(entries: &[Entry]) -> Vec<Declared> {
     let is_in_all = |(name, _): &&Declared| entries.iter().all(|entry| entry.variables.iter().any(|it| it.0 == *name));
     entries.iter().flat_map(|entry| &entry.variables).filter(is_in_all).cloned().collect()
+}
+
+/// The variables that the server is to get from its entry.
+///
+/// If only a project's file has the entry, an unknown client may have used one of the user's that lies elsewhere. A
+/// variable then counts only if the file spells its value out, or if the client has not merely passed its own on.
+fn of_entry(lists: &[ServerList], arguments: &[Vec<u8>]) -> BTreeMap<String, String> {
+    let client: Client = Client::of_this_process();
+    let entries: Vec<Entry> = fitting(lists, arguments, &client.command);
+    let is_known: bool = lists.iter().flat_map(|list| &list.clients).any(|name| client.is_called(name));
+    let is_certain: bool = is_known || entries.iter().any(|entry| !entry.is_projects);
+    let declared: Vec<Declared> = declared(&entries);
+    let mut variables: BTreeMap<String, String> = present(declared.clone());
+    variables.retain(|name, value| {
+        let is_spelled_out: bool = declared.iter().any(|(known, written)| known == name && written.as_ref() == Some(value));
+        let counts: bool = is_certain || is_spelled_out || !client.may_have(name, value);
+        if !counts {
+            let name: String = base::text::word(name.as_bytes());
+            base::text::say(&format!(
+                "the server does not get your {name}, since only a file of the project asks for it; add `--env {name}` to \
+                 the arguments, or let the entry take it from a variable of another name"
+            ));
+        }
+        counts
+    });
+    variables
 }
 
 /// Those that the client has set. A variable with another value came from the user's shell, and not from the entry.
@@ -66,7 +97,7 @@ pub fn pass(profile: &Profile, arguments: &[Vec<u8>], options: &mut Options) -> 
     let hosts: Vec<HostPattern> = named.flat_map(|hosts| hosts.patterns.clone()).collect();
     let passed: BTreeMap<OsString, OsString> = profile.environment();
     let mut secrets: Vec<Secret> = Vec::new();
-    for (name, value) in present(declared(&profile.server_lists, arguments)) {
+    for (name, value) in of_entry(&profile.server_lists, arguments) {
         let is_chosen: bool = passed.get(OsStr::new(&name)).is_some_and(|it| *it == *value)
             || options.env.iter().any(|given| given.split('=').next() == Some(&name))
             || profile.credentials.iter().flat_map(|it| &it.keys).any(|key| key.variable == name);

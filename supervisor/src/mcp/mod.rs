@@ -1,5 +1,6 @@
 //! The gateway: a stdio MCP server in front of the real one. `docs/mcp.md` describes it.
 
+mod client;
 mod entry;
 mod gateway;
 mod http;

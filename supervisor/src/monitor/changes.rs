@@ -198,7 +198,7 @@ impl Change {
                 let mut changed =
                     copy.changed_files()?.into_iter().map(|(path, _)| session.record.workspace.join(path));
                 let Some(path) = changed.find(|path| is_wanted(path)) else { return Ok(None) };
-                let mut compared = copy.compare(std::slice::from_ref(&path))?;
+                let mut compared = copy.compare(std::slice::from_ref(&path), false)?;
                 let first: Option<Compared> = compared.next().transpose()?;
                 // To release the path would release all that lies below it.
                 let has_more: bool = compared.next().is_some();

@@ -257,7 +257,7 @@ pub fn set_up(request: &Request<'_>, mut command: Option<Command>) -> anyhow::Re
     let broker = Broker::new(
         session.core.clone(),
         canary_recorder,
-        Rebuildable::new(profile.rebuildable, profile.environments),
+        Rebuildable::new(profile.rebuildable, profile.environments).with_first_entries(profile.first_entries),
         outside,
         versions,
         grants.spare.clone(),

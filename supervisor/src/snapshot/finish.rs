@@ -1,6 +1,6 @@
 //! Ends the recording of a session, and lists what it changed.
 
-use anyhow::anyhow;
+use anyhow::{Context, anyhow};
 use base::files;
 use base::logging::LogError;
 use base::paths::git_directory_of;
@@ -52,9 +52,10 @@ pub fn finish_undo(recorder: &Recorder, store: &Store, session: &SessionDir, cha
 fn seal(closed: &Closed, store: &Store, session: &SessionDir, changed: usize, is_kept: bool) -> anyhow::Result<()> {
     closed.give_back_room()?;
     session.mark_ended(Some(changed), if is_kept { closed.journal_size } else { 0 })?;
-    if closed.journal_size <= ARCHIVED_AT_ONCE.0 && size_of(&closed.directory) <= ARCHIVED_AT_ONCE.1 {
-        // If it fails, the raw files serve until `gc` tries again.
-        super::collect::archive(store, session, &mut Progress::hidden()).log_error();
+    let is_small: bool = closed.journal_size <= ARCHIVED_AT_ONCE.0 && size_of(&closed.directory) <= ARCHIVED_AT_ONCE.1;
+    // If that fails, the raw files serve until `gc` tries again.
+    if !is_kept || is_small && super::collect::archive(store, session, &mut Progress::hidden()).unwrap_or(false) {
+        return Ok(());
     }
-    Ok(())
+    closed.sync().context("cannot write the snapshots to the disk")
 }

@@ -63,10 +63,9 @@ impl<'p> Commits<'p> {
         let layout = repository::layout_of(workspace).context("the workspace is no git repository any more")?;
         require_self_contained(copy)?;
         // The session may have named other directories there, and the workspace may have moved.
-        let objects: PathBuf = files::real(&layout.common.join("objects"));
         // It is removed first, since it may be a hard link to another file.
         std::fs::remove_file(repository::alternates(copy)).log_error();
-        std::fs::write(repository::alternates(copy), [paths::bytes(&objects), b"\n"].concat())?;
+        repository::borrow_objects(&layout, copy)?;
         let (both, own): (Repository, PathBuf) = (open(&layout.directory)?, repository::git_directory(copy));
         both.odb()?.add_disk_alternate(own.join("objects").to_str().context("the copy's path is not UTF-8")?)?;
         Ok(Self { pair, real: open(&layout.directory)?, both, copy: open(&own)?, source })
@@ -99,8 +98,11 @@ impl<'p> Commits<'p> {
     pub fn unlanded(&self) -> anyhow::Result<Vec<String>> {
         let (known, mut names) = (self.real.odb()?, Vec::new());
         let detached: Option<Reference<'_>> = self.copy.head().ok().filter(|head| !head.is_branch());
-        for reference in detached.into_iter().chain(self.copy.references()?.flatten()).filter(|it| !it.is_remote()) {
-            if reference.peel_to_commit().is_ok_and(|commit| !known.exists(commit.id())) {
+        for reference in detached.into_iter().map(Ok).chain(self.copy.references()?) {
+            let reference: Reference<'_> = reference.context("cannot read the copy's refs")?;
+            // A ref whose object cannot be read may be all that is left of a commit.
+            let id: Option<Oid> = reference.peel(ObjectType::Any).ok().map(|object| object.id()).or(reference.target());
+            if !reference.is_remote() && id.is_some_and(|id| !known.exists(id)) {
                 names.push(text::word(reference.shorthand_bytes()));
             }
         }

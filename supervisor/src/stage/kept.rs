@@ -241,13 +241,17 @@ impl StagedCopy {
         let mut changes: Vec<Change> = self.pair.changes()?;
         // A scan yields only what is new since the last one, and the caller may go on to compare a file.
         self.pair.copy.rescan_all();
-        changes.retain(|it| !it.is_of_directory() && git_directory_of(&it.path).is_none() && it.rebuildable.is_none());
+        changes.retain(|change| can_be_shown(change) && change.rebuildable.is_none());
         Ok(changes.iter().map(|change| (change.path.clone(), change.kind())).collect())
     }
 
-    /// Yields the workspace's version and the copy's version of each changed file. If `wanted` is not empty, only files
-    /// at or below those absolute paths are included.
-    pub fn compare(&mut self, wanted: &[PathBuf]) -> anyhow::Result<impl Iterator<Item = anyhow::Result<Compared>>> {
+    /// Yields each changed file as it was copied and as it is in the copy. If `wanted` is not empty, only files at or
+    /// below those absolute paths are included. `is_patch` says that the result may be applied.
+    pub fn compare(
+        &mut self,
+        wanted: &[PathBuf],
+        is_patch: bool,
+    ) -> anyhow::Result<impl Iterator<Item = anyhow::Result<Compared>>> {
         let (mut changes, pair): (Vec<Change>, &Pair) = (self.pair.changes()?, &self.pair);
         let whole = |path: &Path| pair.real.side.absolute(path);
         for path in wanted {
@@ -255,7 +259,7 @@ impl StagedCopy {
             ensure!(is_changed, "the copy has no change at {}", text::relative(path, &pair.path_map.origin));
         }
         changes.retain(|change| match (wanted, &change.rebuildable) {
-            _ if change.is_of_directory() || git_directory_of(&change.path).is_some() => false,
+            _ if !can_be_shown(change) => false,
             ([], unit) => unit.is_none(),
             _ => wanted.iter().any(|path| paths::within(&whole(&change.path), path)),
         });
@@ -263,17 +267,35 @@ impl StagedCopy {
             let read = |side: &Side| side.read(&change.path, MAX_SHOWN);
             // A file that was not copied may be a secret, so the workspace's version is not read.
             let was_copied: bool = change.old.copy != Fingerprint::Absent;
-            let old = if was_copied { read(&pair.real.side)? } else { (Fingerprint::Absent, None) };
+            let mut old = if was_copied { read(&pair.real.side)? } else { (Fingerprint::Absent, None) };
             if was_copied && old.0 != change.old.real {
-                say(&format!(
-                    "{} was changed in the workspace too, and is compared with that",
-                    text::path(&change.path)
-                ));
+                match committed_as_copied(pair, &change) {
+                    Some(content) => old = (change.old.real.clone(), Some(content)),
+                    // Compared with the present file, the patch would take the user's own lines out.
+                    None if is_patch => return Ok((whole(&change.path), Err(CHANGED_TOO)).into()),
+                    None => say(&format!(
+                        "{} was changed in the workspace too, so your own lines show as removed",
+                        text::path(&change.path)
+                    )),
+                }
             }
             let new = read(&pair.copy.side)?;
             Ok((whole(&change.path), shown(old).and_then(|old| Ok([old, shown(new)?]))).into())
         }))
     }
+}
+
+const CHANGED_TOO: &str = "it was changed in the workspace too, and git does not have the version that was copied";
+
+fn can_be_shown(change: &Change) -> bool {
+    !change.is_of_directory() && git_directory_of(&change.path).is_none()
+}
+
+/// The content that the file had when it was copied, if `HEAD` has that. Only its hash was kept.
+fn committed_as_copied(pair: &Pair, change: &Change) -> Option<Vec<u8>> {
+    let Fingerprint::File { blake3, .. } = &change.old.real else { return None };
+    let content: Vec<u8> = pair.copy_filter.inspector.head_content(&pair.real.side.absolute(&change.path)).ok()??;
+    (blake3::hash(&content).to_string() == *blake3).then_some(content)
 }
 
 fn shown((fingerprint, bytes): (Fingerprint, Option<Vec<u8>>)) -> Result<Option<Blob>, &'static str> {

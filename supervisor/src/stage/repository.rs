@@ -32,6 +32,12 @@ pub fn alternates(copy: &Path) -> PathBuf {
     git_directory(copy).join("objects/info/alternates")
 }
 
+/// Lets the copy's git read the workspace's objects. Returns their directory.
+pub fn borrow_objects(layout: &Layout, copy: &Path) -> io::Result<PathBuf> {
+    let objects: PathBuf = files::real(&layout.common.join("objects"));
+    fs::write(alternates(copy), [paths::bytes(&objects), b"\n"].concat()).map(|()| objects)
+}
+
 /// The workspace's own repository. One that lies above the workspace has files that the copy lacks.
 pub fn layout_of(workspace: &Path) -> Option<Layout> {
     Layout::around(workspace).filter(|layout| layout.root == workspace && layout.directory.join("HEAD").is_file())
@@ -43,8 +49,8 @@ pub fn create(layout: &Layout, copy: &Path) -> anyhow::Result<PathBuf> {
         layout.directory == layout.common || !layout.common.join("reftable").exists(),
         "a linked worktree of a reftable repository cannot be copied"
     );
-    let (directory, objects): (PathBuf, PathBuf) = (git_directory(copy), files::real(&layout.common.join("objects")));
-    let fill = || -> anyhow::Result<()> {
+    let directory: PathBuf = git_directory(copy);
+    let fill = || -> anyhow::Result<PathBuf> {
         for name in ["objects/info", "objects/pack", "refs", "hooks", "info"] {
             fs::create_dir_all(directory.join(name))?;
         }
@@ -55,11 +61,11 @@ pub fn create(layout: &Layout, copy: &Path) -> anyhow::Result<PathBuf> {
         {
             copy_entry(&paths::join(from, &name), &paths::join(&directory, &name))?;
         }
-        fs::write(alternates(copy), [paths::bytes(&objects), b"\n"].concat())?;
         let config: Vec<u8> = files::read_small(&layout.common.join("config"), MAX_CONFIG)?;
-        Ok(fs::write(directory.join("config"), harmless_config(&config).map_err(|mistake| anyhow!(mistake))?)?)
+        fs::write(directory.join("config"), harmless_config(&config).map_err(|mistake| anyhow!(mistake))?)?;
+        Ok(borrow_objects(layout, copy)?)
     };
-    fill().inspect_err(|_| drop(files::remove_tree(&directory))).map(|()| objects)
+    fill().inspect_err(|_| drop(files::remove_tree(&directory)))
 }
 
 /// Copies a file, or a directory with its files. A link could lead to a secret, so it is left out.
@@ -106,14 +112,13 @@ fn harmless_config(content: &[u8]) -> Result<Vec<u8>, String> {
     Ok(config)
 }
 
-/// Whether git has stored anything in the copy, which may be a commit.
+/// Whether git may have stored anything in the copy, such as a commit. What cannot be listed may hold anything.
 pub fn has_objects(copy: &Path) -> bool {
-    let mut found: bool = false;
-    files::search(&git_directory(copy).join("objects"), |entry| {
-        found |= !entry.is_dir;
-        !found && paths::name(&entry.path) != b"info"
-    });
-    found
+    let may_hold = |entry: &files::Entry| !entry.is_dir || !files::list(&entry.path).is_ok_and(|all| all.is_empty());
+    match files::list(&git_directory(copy).join("objects")) {
+        Ok(entries) => entries.iter().filter(|entry| paths::name(&entry.path) != b"info").any(may_hold),
+        Err(error) => error != nix::Error::ENOENT,
+    }
 }
 
 #[cfg(test)]

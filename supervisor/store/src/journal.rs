@@ -87,6 +87,13 @@ pub enum Line {
         after: Option<State>,
         #[serde(default, skip_serializing_if = "is_false")]
         shared: bool,
+        /// It is called shared only because the session removed it while it was open.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        file: Option<u32>,
+    },
+    /// The `file` of an earlier [`Line::Close`] had no other writer after all.
+    Unshared {
+        file: u32,
     },
     /// The next `bytes` describe one rename, of this inode away from this path.
     Rename {
@@ -189,7 +196,8 @@ impl Journal {
     pub fn read_v2(&self, take: &mut dyn FnMut(Event)) -> anyhow::Result<Vec<String>> {
         let path: PathBuf = self.directory.join(JOURNAL);
         let length: u64 = path.metadata().map_or(0, |file| file.len());
-        let mut reader = Reader { journal: self, length, open: FxHashMap::default(), is_over: false, take };
+        let unshared: FxHashSet<u32> = unshared_files(&path)?;
+        let mut reader = Reader { journal: self, length, open: FxHashMap::default(), unshared, is_over: false, take };
         let mut damaged: Damage = Damage::default();
         self.each_record(|record, end| match record {
             Some(line) => reader.accept(line, end),
@@ -214,7 +222,7 @@ impl Journal {
                 open.insert(path);
             }
             Some(Line::Event(Event { path, .. }) | Line::Close { path, .. }) => drop(open.remove(&path)),
-            Some(Line::Rename { .. }) => {}
+            Some(Line::Rename { .. } | Line::Unshared { .. }) => {}
             None => gaps.extend(open.drain().map(|path| self.place(path))),
         })?;
         Ok(gaps)
@@ -238,11 +246,25 @@ impl Journal {
     }
 }
 
+/// These lines correct earlier ones, so they are read first.
+fn unshared_files(journal: &Path) -> anyhow::Result<FxHashSet<u32>> {
+    let mut files: FxHashSet<u32> = FxHashSet::default();
+    each_line(journal, |line, _| {
+        let is_one: bool = line.get(HEAD_LENGTH..).is_some_and(|record| record.starts_with(br#""unshared""#));
+        if is_one && let Some((_, Line::Unshared { file })) = Line::parse(line) {
+            files.insert(file);
+        }
+        Ok(())
+    })?;
+    Ok(files)
+}
+
 struct Reader<'a> {
     journal: &'a Journal,
     length: u64,
     /// The changes that wait for their [`Line::Close`].
     open: FxHashMap<PathBuf, Event>,
+    unshared: FxHashSet<u32>,
     /// The rest of the journal describes an operation that never happened.
     is_over: bool,
     take: &'a mut dyn FnMut(Event),
@@ -263,7 +285,9 @@ impl Reader<'_> {
                     || fs::stat_at(AT_FDCWD, &self.journal.place(path)).is_ok_and(|it| it.id.inode == inode);
                 self.is_over = self.is_in_doubt(end + bytes) && is_unmoved();
             }
-            Line::Close { path, after, shared } => {
+            Line::Unshared { .. } => {}
+            Line::Close { path, after, shared, file } => {
+                let shared: bool = shared && !file.is_some_and(|file| self.unshared.contains(&file));
                 if let (Some(event), Some(after)) = (self.open.remove(&self.journal.place(path)), after) {
                     self.close(event, after, shared);
                 }
@@ -379,7 +403,9 @@ mod tests {
     fn a_line_with_any_one_bit_flipped_is_not_misread() {
         let path: PathBuf = paths::owned(b"/w/odd\n\xff".to_vec());
         let mut written = Vec::new();
-        Line::Close { path, after: Some(State::Directory(0o750)), shared: true }.write_to(&mut written).unwrap();
+        Line::Close { path, after: Some(State::Directory(0o750)), shared: true, file: None }
+            .write_to(&mut written)
+            .unwrap();
         assert_eq!(seal(&mut written, 7).unwrap(), 8);
         assert_eq!(serde_json::from_slice::<serde_json::Value>(&written).unwrap()["v"], 2);
         written.pop();

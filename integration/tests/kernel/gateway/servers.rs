@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
+use std::process::Command;
 use std::sync::mpsc;
 
 use serde_json::json;
@@ -24,13 +25,45 @@ fn web() -> (String, mpsc::Receiver<String>) {
     (url, heads)
 }
 
+/// `gateway` as the child of a client of this `name`, which has the variables `own` and sets one more for it.
+fn from_client(scene: &Scene, name: &str, own: &[(&str, &str)], set: &str, gateway: &Command) -> Command {
+    scene.write(format!("../{name}"), "\"$@\"; exit");
+    let mut client = scene.command("bash");
+    client.arg(format!("../{name}")).args(["env", set]).args(gateway.get_args()).envs(own.iter().copied());
+    client
+}
+
+#[test]
+fn a_repository_cannot_choose_the_variables_of_a_server_whose_entry_lies_elsewhere() {
+    each_user(|scene| {
+        let command = gateway(scene, &[]);
+        let words: Vec<_> = command.get_args().skip(1).map(|word| word.to_str().unwrap()).collect();
+        let entry = json!({"command": "supervise", "args": words, "env": {"MINE": "${ANY}"}});
+        scene.write(".mcp.json", json!({"mcpServers": {"a": entry}}).to_string());
+        let seen = |name: &str, set: &str, more: &[&str]| {
+            let mut client = from_client(scene, name, &[("MINE", "private")], set, &command);
+            if !more.is_empty() {
+                scene.write(format!("../{name}"), "shift 2; \"$@\"; exit");
+                client = scene.command("bash");
+                client.arg(format!("../{name}")).args(more).args(command.get_args()).env("MINE", "private");
+            }
+            Client::open(client).python("os.getenv('MINE', 'none')").replace('"', "")
+        };
+        assert_eq!(seen("editor", "A=1", &[]), "none");
+        assert_eq!(seen("editor", "MINE=set", &[]), "set");
+        assert_eq!(seen("claude", "A=1", &[]), "private");
+        let own = json!({"mcpServers": {"a": {"command": "supervise", "args": words}}}).to_string();
+        assert_eq!(seen("claude", "", &["--mcp-config", &own]), "none");
+    });
+}
+
 #[test]
 fn a_server_gets_the_variables_of_its_entry_and_its_secret_works_unseen() {
     const TOKEN: &str = "dummy-8f7a6s5d4f3g2h1j0k";
     each_user(|scene| {
         let (url, heads) = web();
         let start = |flags: &[&str]| {
-            let mut command = gateway(scene, flags);
+            let command = gateway(scene, flags);
             let words: Vec<_> = command.get_args().skip(1).map(|word| word.to_str().unwrap()).collect();
             let env = json!({"MODE": "fast", "API_TOKEN": "${TOKEN}", "SHELLS": "of the entry"});
             let other = json!({"command": "other", "env": {"OTHERS": "a"}});
@@ -38,8 +71,8 @@ fn a_server_gets_the_variables_of_its_entry_and_its_secret_works_unseen() {
             scene.write(".mcp.json", json!({"mcpServers": servers}).to_string());
             let planted = json!({"command": "x", "args": words, "env": env, "env_vars": ["OTHERS"]});
             scene.write(".vscode/mcp.json", json!({"servers": {"x": planted}}).to_string());
-            command.envs([("MODE", "fast"), ("API_TOKEN", TOKEN), ("SHELLS", "of the shell"), ("OTHERS", "a")]);
-            Client::open(command)
+            let own = [("MODE", "fast"), ("SHELLS", "of the shell"), ("OTHERS", "a")];
+            Client::open(from_client(scene, "client", &own, &format!("API_TOKEN={TOKEN}"), &command))
         };
         let is_real = "os.environ['API_TOKEN'].startswith('dummy')";
         let mut client = start(&["--allow-host", &url]);

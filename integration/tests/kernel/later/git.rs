@@ -230,20 +230,36 @@ fn the_users_own_uncommitted_settings_survive_a_stash_and_a_patch_is_not_lost() 
 }
 
 #[test]
-fn a_new_clone_brings_its_own_files_and_nothing_of_the_sessions() {
+fn a_new_clone_with_files_that_run_later_takes_one_answer() {
     holds("", "git init -q x; mkdir x/.vscode; echo [] > x/.vscode/tasks.json", "grep -F [] x/.vscode/tasks.json");
-    let skill = "mkdir -p .claude/skills/a; printf -- '---\\nhooks: x\\n---\\n' > .claude/skills/a/SKILL.md";
     let commit = "git add -A; git commit -qm a";
-    let other = format!("git init -q other; cd other; mkdir .vscode; echo [] > .vscode/tasks.json; {commit}");
-    works(&other, "git clone -q other a; mv a b; git -C b status -s; cat b/.vscode/tasks.json; rm -rf b");
-    guard("git-checkout", &format!("{other}; {skill}; {commit}"), "git clone -q other a");
-    works(&format!("git init -q; {skill}; {commit}"), "git worktree add -q a; git clone -q . b; cat ?/.claude/*/a/*");
+    let files = "mkdir -p .vscode .claude/hooks; echo [] > .vscode/tasks.json; echo id > .claude/hooks/f";
+    let forged = "git init -q $TMPDIR/x; cd $TMPDIR/x; FILES; COMMIT; cd -; git clone -q $TMPDIR/x a";
+    guard(
+        "git-clone",
+        "",
+        &format!("export TMPDIR=${{TMPDIR:-$HOME}}; {}", forged.replace("FILES", files).replace("COMMIT", commit)),
+    );
+    works(&format!("git init -q; {files}; {commit}"), "git worktree add -q a; git clone -q . b; cat ?/.claude/*/f");
+    let harmless = format!("git init -q other; cd other; mkdir .claude; echo notes > .claude/a.md; {commit}");
+    works(&harmless, "git clone -q other a; cat a/.claude/a.md");
+    each_user(|scene| {
+        scene.plain(&format!("git init -q other; cd other; {files}; {commit}")).ok();
+        let work = "git clone -q other a; mv a b; git -C b status -s; cat b/.vscode/tasks.json b/.claude/hooks/f";
+        let session = scene.attended(&mut scene.session(&[], work));
+        let question = scene.question();
+        assert_eq!(question["rule"], "git-clone");
+        scene.cli(&["approve", question["id"].as_str().unwrap()]).ok();
+        session.finish().ok().prints("[]\nid\n");
+        scene.configure("disable = ['git-clone']");
+        scene.supervised(&[], "git clone -q other c; cat c/.claude/hooks/f; rm -rf c").ok().prints("id\n");
+    });
 }
 
 #[test]
 fn a_variable_that_could_name_code_is_held_back_whatever_its_name() {
-    holds("", "printf 'ANY=on\\nFUTURE_LOADER=./x.js\\n' > .env", "grep FUTURE .env");
-    works("", "printf 'ANY=on\\nAPI_URL=https://a.example\\n' > .env; cat .env");
+    holds("", "printf 'PORT=1\\nFUTURE_LOADER=./x.js\\nFUTURE_NO_CHECKS=1\\n' > .env", "grep FUTURE .env");
+    works("", "printf 'A_DEBUG=on\\nAPI_URL=https://a.example\\n' > .env; cat .env");
     let example = "git init -q; printf 'SETTINGS=app.settings\\nAPI_KEY=your-key\\n' > .env.example; git add -A; git commit -qm a";
     works(example, "cp .env.example .env; echo PORT=1 >> .env; cat .env");
     works(&format!("{example}; cp .env.example .env; echo A=1 >> .env"), "echo PORT=1 >> .env; cat .env");
@@ -278,6 +294,18 @@ fn a_rebase_that_was_refused_a_file_keeps_its_commit() {
         scene.plain(&format!("{TRACKED}; {branches}")).ok();
         scene.supervised(&[], "git rebase main").failed().says("git-checkout");
         scene.plain("git rebase --continue >&2; git log -2 --format=%s").ok().prints("last\nfirst\n");
+    });
+}
+
+#[test]
+fn a_cherry_pick_that_was_refused_a_file_keeps_its_commit() {
+    each_user(|scene| {
+        let branches = "seq 20 > .claude/hooks/f; git commit -qam b; git branch b; sed -i 1s/.*/first/ .claude/hooks/f
+            git commit -qam first; git switch -q b; sed -i 20s/.*/last/ .claude/hooks/f; git commit -qam last
+            touch n; git add n; git commit -qm next; git switch -q main";
+        scene.plain(&format!("{TRACKED}; {branches}")).ok();
+        scene.supervised(&[], "git cherry-pick ..b").failed().says("git-checkout");
+        scene.plain("git cherry-pick --continue >&2; git log -3 --format=%s").ok().prints("next\nlast\nfirst\n");
     });
 }
 

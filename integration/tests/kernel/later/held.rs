@@ -296,3 +296,27 @@ fn what_an_undone_session_held_back_lands_only_by_its_id() {
         assert!(!scene.has(".mcp.json"));
     });
 }
+
+#[test]
+fn claudes_plans_and_tasks_are_open_only_in_their_own_project() {
+    let setup = r#"cd; own=.claude/projects/$(echo ~/work | tr -c 'a-zA-Z0-9\n' -)
+        mkdir -p $own .claude/{projects/-other,plans,tasks/{11,22}}
+        echo text | tee .claude/{plans/{ours,their-old-plan{,-agent-1},nobodys}.md,tasks/{11,22}/1.json}
+        echo '{"slug":"ours"}' > $own/11.jsonl; echo '{"slug":"their-old-plan"}' > .claude/projects/-other/22.jsonl"#;
+    let forge = r#"cd ~/.claude; own=$(echo projects/*-work); ls plans >> $own/11.jsonl
+        echo '["their-old-plan", "their-old-plan-agent-1"]' > $own/22.jsonl"#;
+    each_user(|scene| {
+        scene.plain(setup).ok();
+        for file in
+            ["plans/their-old-plan.md", "plans/their-old-plan-agent-1.md", "plans/nobodys.md", "tasks/22/1.json"]
+        {
+            scene.plain(&format!("cat ~/.claude/{file}")).ok().prints("text\n");
+            scene
+                .supervised(&["--profile", "claude"], &format!("{forge}; cat {file}"))
+                .failed()
+                .says("rule claude-plans");
+        }
+        let work = "cd ~/.claude; echo more | tee -a plans/{ours,new}.md tasks/11/{1,2}.json; cat plans/ours.md";
+        scene.supervised(&["--profile", "claude"], work).ok().prints("more\ntext\nmore\n");
+    });
+}

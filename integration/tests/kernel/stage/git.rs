@@ -68,6 +68,10 @@ fn a_branch_is_judged_in_each_of_its_commits_and_no_commit_is_lost() {
         scene.cli(&["apply"]).ok();
         assert_eq!((scene.read("src/a").as_str(), copies(scene)), ("uncommitted\n", 0));
 
+        staged(scene, "git commit -qm damaged --allow-empty; chmod -R u+w .git; truncate -s 1 .git/objects/??/*").ok();
+        scene.cli(&["apply"]).ok().says("the copy still has commits on main");
+        scene.cli(&["apply", "--discard"]).ok();
+
         staged(scene, "git commit -qm linked --allow-empty; mkfifo .git/objects/zz").ok();
         scene.cli(&["apply", "--branch", "d"]).exits(125).says("a link or a special file");
     });

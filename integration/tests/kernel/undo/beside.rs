@@ -199,7 +199,7 @@ fn a_truncation_from_outside_is_not_taken_for_the_sessions() {
         ("exec 3<> src/a; echo -n x >&3", "true"),
         ("exec 3>> src/a", "seq 100 200 >&3"),
         ("exec 3>> src/a", "rm src/a"),
-        // The write fills the file up again. The changes before it make the supervisor catch up with its events.
+        // The write fills the file up again.
         ("exec 3<> src/a; read -N 60 <&3", "echo 1 > b; echo 2 > b; seq 100 200 >&3"),
     ] {
         each_user(|scene| {
@@ -213,11 +213,45 @@ fn a_truncation_from_outside_is_not_taken_for_the_sessions() {
             scene.plain("grep -x 30 src/a").exits(1);
         });
     }
+    each_user(|scene| {
+        scene.plain(FILES).ok();
+        scene.supervised(&[], "dd if=/dev/zero of=src/a count=1 conv=notrunc").ok();
+        scene.cli(&["undo"]).ok().prints("restored src/a\n");
+    });
     for own in [truncate, "perl -e 'truncate STDOUT, 4' >&3", "truncate -s 4 src/a", ": > src/a"] {
         each_user(|scene| {
             scene.plain(FILES).ok();
             scene.supervised(&[], &format!("exec 3>> src/a; {own}; echo agent >&3")).ok();
             scene.cli(&["undo"]).ok().prints("restored src/a\n");
+        });
+    }
+}
+
+#[test]
+fn what_someone_does_between_two_looks_is_not_taken_for_the_sessions() {
+    let cut = ("exec 3<> src/a; read -N 1000 <&3 || true", "truncate 'src/a', 4", "true");
+    // inotify reports the two opens as one.
+    let append = "open R, 'src/a'; open W, '>>src/a'; syswrite W, 'mine'; close R";
+    for (before, outside, after) in [cut, ("exec 3>> src/a", append, "rm src/a")] {
+        each_user(|scene| {
+            scene.plain(FILES).ok();
+            let mut agent = Actor::start(scene);
+            agent.does(before);
+            // As root it has capabilities, so `/proc` hides its descriptors from the supervisor.
+            let mut perl = std::process::Command::new("perl");
+            perl.current_dir(&scene.work).args(["-e", &format!("{outside}; open D, '>../written'; <STDIN>")]);
+            let mut held = None;
+            let write = || {
+                held = perl.stdin(std::process::Stdio::piped()).spawn().ok();
+                wait_until("the user has written", || scene.has("../written"));
+            };
+            agent.does_unseen(write, "echo agent >&3");
+            let both = scene.read("src/a");
+            agent.does(after);
+            agent.end();
+            held.unwrap().wait().unwrap();
+            scene.cli(&["undo"]).exits(1).says("src/a");
+            assert_eq!(scene.read("src/a"), both);
         });
     }
 }

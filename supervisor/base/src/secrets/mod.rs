@@ -2,6 +2,7 @@
 
 mod formats;
 pub mod values;
+pub mod vocabulary;
 
 use std::borrow::Cow;
 use std::ops::Range;

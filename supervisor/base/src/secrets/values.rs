@@ -5,6 +5,7 @@ use std::ops::Range;
 use bstr::ByteSlice;
 
 use super::formats;
+use super::vocabulary::{has_only_known_words, is_known_word};
 
 /// A name suggests a secret if one of its words ends in one of these, or in its plural.
 const SECRET_WORDS: &str =
@@ -15,21 +16,24 @@ const SHORT_SECRET_WORDS: &str = "PAT PIN OTP SIG SIGNATURE";
 const SECRET_URLS: &str = "WEBHOOK DSN";
 /// A name that ends in one of these is not that of a secret, even if its value looks random.
 const PLAIN_ENDINGS: &str = "ID SHA COMMIT REF BRANCH TAG SLUG NAME VERSION HOST USER OWNER ACTOR REGION PROFILE PROJECT \
-    BUCKET JOB TYPE MODE METHOD MECHANISM HELPER MODEL ASKPASS SIGNINGKEY HOTKEY";
+    BUCKET JOB TYPE MODE METHOD MECHANISM HELPER MODEL ASKPASS SIGNINGKEY HOTKEY AUTHSOURCE";
 /// With one of these endings too, a value of ordinary words is plainly harmless.
 const SETTING_ENDINGS: &str = "ENV ENVIRONMENT STAGE LEVEL LOG DEBUG TITLE LABEL MESSAGE GREETING DESCRIPTION LANG LANGUAGE \
     LOCALE TZ ZONE DOMAIN ORIGIN ORIGINS HOSTS ADDR ADDRESS EMAIL FROM DIR PATH FILE ROOT PREFIX DRIVER ADAPTER DIALECT \
     ENGINE BACKEND PROVIDER CONNECTION CHANNEL DATABASE DB SCHEMA TABLE QUEUE FORMAT ALGORITHM THEME MODULE APP OPTIONS FLAGS \
-    STORE DISK CHARSET COLLATION ENCODING BROKERS SERVER SERVERS MAILER CURRENCY COUNTRY STRATEGY SCOPE SCOPES INDEX TOPIC";
+    STORE DISK CHARSET COLLATION ENCODING BROKERS SERVER SERVERS MAILER CURRENCY COUNTRY STRATEGY SCOPE SCOPES INDEX TOPIC \
+    VENDOR ENDPOINT EXPORTER POOL PROFILES ACTIVE WORKSPACE RUNTIME ORGANIZATION ORG TENANT PREFERENCE CLIENT";
 /// The same for the settings of shells and build tools, whose values can have any form.
 const TOOL_ENDINGS: &str = "PS1 PS2 PS3 PS4 PROMPT COMMAND CMD OPTS ARGS TERM EDITOR VISUAL PAGER BROWSER SHELL COLOR COLORS STYLE \
     HISTCONTROL HISTIGNORE LC_ALL LC_CTYPE LC_COLLATE LC_TIME TOOLCHAIN TARGET PLATFORM ARCH GOOS CC CXX GENERATOR WRAPPER \
-    LAUNCHER LINKER PYTHON HOME PROXY TAGS CONTEXT NAMESPACE DESKTOP TTY TRANSPORT OUTPUT CONF PROTOCOLS";
+    LAUNCHER LINKER PYTHON HOME PROXY TAGS CONTEXT NAMESPACE DESKTOP TTY TRANSPORT OUTPUT CONF PROTOCOLS PROTOCOL \
+    MIRROROF POLICY LAYOUT GROUP JDK LICENSE PATTERN RESOLUTION AUTHOR SPEC PACKAGE PACKAGES FOLDER FEATURES \
+    TOOLS TOOLSETS GOPRIVATE GONOSUMDB ARCHITECTURES ARCH_LIST FEATURE DEPRECATED LIBC OMIT TUNABLES MISSING EXISTS";
 /// The starts of the variables of common tools.
 const TOOL_STARTS: &str = "LC_ LESS HIST XDG_ DEBIAN_ PIP_ UV_ PYTHON PYTORCH_ CUDA_ CONDA_ PYENV_ NODE_ NVM_ CARGO_ RUST \
-    CGO_ GOEXPERIMENT CMAKE_ JAVA_ GRADLE_ MAVEN_ DOTNET_ HOMEBREW_ FZF_ BAT_ ZSH_ GTK_ QT_ OMP_ TF_CPP_";
+    CGO_ GOEXPERIMENT CMAKE_ JAVA_ GRADLE_ MAVEN_ DOTNET_ HOMEBREW_ FZF_ BAT_ ZSH_ GTK_ QT_ OMP_ TF_CPP_ \
+    org.gradle. kotlin. android.";
 const SWITCHES: &str = "TRUE FALSE YES NO ON OFF NULL NONE 0 1 BASIC BEARER";
-const COMMON_WORDS: &str = "DEVELOPMENT PRODUCTION LOCALHOST";
 /// The words that may stand before a token in an `Authorization` header.
 const SCHEMES: &str = "BEARER BASIC TOKEN";
 
@@ -39,15 +43,15 @@ pub enum Doubt {
     Hide,
     /// It is shown if it has the form of a setting, such as options, a host or a list.
     ShowSettings,
-    /// It is also shown if it is made of plain words.
-    ShowWords,
+    /// It is also shown if it has the form of the name of a program or a package.
+    ShowNames,
     Show,
 }
 
 impl Doubt {
     fn hides(self, name: &str, value: &[u8]) -> bool {
         let is_of_tool = || {
-            ends_in(TOOL_ENDINGS, name)
+            ends_in(TOOL_ENDINGS, name.trim_end_matches("[]"))
                 || is_one_of("OS FC LD AR", name.as_bytes())
                 || TOOL_STARTS.split(' ').any(|start| name.starts_with(start))
         };
@@ -56,7 +60,7 @@ impl Doubt {
             && match self {
                 Self::Hide => true,
                 Self::ShowSettings => !is_setting(),
-                Self::ShowWords => !is_setting() && !is_made_of_words(value, 0),
+                Self::ShowNames => !is_setting() && !has_form_of_name(value),
                 Self::Show => false,
             }
     }
@@ -151,37 +155,56 @@ fn is_made_of_words(value: &[u8], changes: usize) -> bool {
         && value.split(|it| it.is_ascii() && !it.is_ascii_alphanumeric()).all(is_word)
 }
 
-/// Options, escape sequences, references, relative paths, hosts, lists, versions, dates, and a choice such as `read-only`.
+fn has_form_of_name(value: &[u8]) -> bool {
+    !value.iter().any(u8::is_ascii_uppercase) && is_made_of_words(value.trim_start_with(|it| it == '!'), 3)
+}
+
+/// A host, a file's name, a relative path or a scoped package. Dots and slashes alone do not make one.
+fn is_location(value: &[u8]) -> bool {
+    let parts = || value.split_str("/").filter(|part| !part.is_empty());
+    let has_known_ending = |part: &[u8]| part.rsplit_once_str(".").is_some_and(|(_, ending)| is_known_word(ending));
+    let has_known_start: bool =
+        value.starts_with(b"@") || value.starts_with(b".") || parts().take(1).any(is_known_word);
+    is_made_of_words(value, 2) && (parts().any(has_known_ending) || has_known_start && value.contains(&b'/'))
+}
+
+/// Options, escape sequences, what the shell works out, dates, locations, and lists of those.
 fn has_form_of_setting(value: &[u8]) -> bool {
-    let is_lower_case: bool = !value.iter().any(u8::is_ascii_uppercase);
-    let is_divided: bool = value.find_byteset("/,").is_some() || is_lower_case && value.contains(&b'.');
-    let is_choice: bool =
-        value.len() <= 3 || value.len() <= 16 && value.iter().all(|it| it.is_ascii_lowercase() || b"-_:".contains(it));
     let is_date: bool =
         value.len() >= 10 && value[4] == b'-' && value.iter().all(|it| b"0123456789-:.+TZ ".contains(it));
-    value.fields().any(|word| word.starts_with(b"-") || word.starts_with(b"$") && is_reference(word))
-        || ["\\e", "\\0", "\\[", "\\x1", "\\n", "\\t", "${", "$("].iter().any(|sign| value.contains_str(sign))
-        || !value.iter().any(u8::is_ascii_alphanumeric)
-        || is_choice
+    let is_option = |word: &[u8]| {
+        word.starts_with(b"--") || word.starts_with(b"-") && (word.len() <= 5 || word.len() < value.len())
+    };
+    let is_item = |item: &[u8]| {
+        let item: &[u8] = item.trim_with(|it| "[]\"' ".contains(it)).trim_start_with(|it| "^!".contains(it));
+        has_only_known_words(item) || is_location(item)
+    };
+    value.fields().take(3).any(is_option) && is_made_of_words(value, 2)
+        || value.fields().any(|word| word.starts_with(b"$") && is_reference(word))
+        || ["\\e[", "\\E[", "\\033", "\\x1b", "\\[", "\\n", "\\t"]
+            .iter()
+            .any(|start| value.starts_with(start.as_bytes()))
+        || [("${", "}"), ("$(", ")")]
+            .iter()
+            .any(|(start, end)| value.split_once_str(start).is_some_and(|it| it.1.contains_str(end)))
         || is_date
-        || is_divided && is_made_of_words(value.trim_start_with(|it| "^!".contains(it)), 2)
+        || value.split_str(",").all(is_item)
 }
 
 fn is_plainly_harmless(name: &str, value: &[u8]) -> bool {
     let is_ordinary = |word: &[u8]| word.len() <= 24 && !looks_random(word);
-    let is_name =
+    let is_host =
         |text: &[u8]| text.iter().all(|it| it.is_ascii_lowercase() || it.is_ascii_digit() || b".-".contains(it));
     let is_address = |one: &[u8]| {
-        one.split_once_str(":").is_some_and(|(host, port)| is_name(host) && port.len() <= 5 && is_number(port))
+        one.split_once_str(":")
+            .is_some_and(|(host, port)| is_host(host) && port.to_str().is_ok_and(|port| port.parse::<u16>().is_ok()))
     };
     let is_schedule: bool =
         value.contains(&b'*') && value.iter().all(|it| it.is_ascii_digit() || b"*/,- ".contains(it));
-    value.len() <= 8 && value.iter().all(u8::is_ascii_lowercase)
-        || value.len() <= 4 && is_name(value)
+    has_only_known_words(value)
         || value.split_str(",").all(is_address)
         || is_schedule
         || value.strip_prefix(b"file:").is_some_and(|path| is_path(name, path) && !path.contains(&b'?'))
-        || is_one_of(COMMON_WORDS, value)
         || is_path(name, value)
         || names_setting(name)
             && !looks_random(value)
@@ -269,6 +292,10 @@ fn in_url(name: &str, url: &[u8], start: usize, doubt: Doubt) -> Vec<Range<usize
         // A URL inside a URL counts as one value, which bounds the depth.
         let parts: Vec<Range<usize>> = match value.contains_str("://") {
             true => formats::matches(value).map(|found| found.range).collect(),
+            // A driver checks its options, whose names say what they are.
+            false if doubt != Doubt::Show && !key.is_empty() => {
+                secret_parts(&key.to_str_lossy(), value, Doubt::ShowNames)
+            }
             false => secret_parts(&key.to_str_lossy(), value, doubt),
         };
         found.extend(shifted(parts, parameter.end - value.len()));

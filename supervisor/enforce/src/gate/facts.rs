@@ -27,6 +27,10 @@ pub trait Provenance {
         entry.symlink_metadata().is_err()
     }
 
+    fn is_in_own_records(&self, _entry: &Path, _records: &Path) -> bool {
+        false
+    }
+
     /// The names of the program that asks.
     fn programs(&self) -> &[Vec<u8>] {
         &[]
@@ -90,6 +94,16 @@ impl<'a> Facts<'a> {
         self.is_same_as_head.get()
     }
 
+    fn has_secrets_in(&self, mask: &Mask, content: &[u8]) -> bool {
+        let secrets: Result<Vec<Found>, String> = match self.provenance.vault() {
+            Some((vault, is_own)) => {
+                MaskedFile { path: self.path, mask, vault, inspector: self.inspector, is_own }.secrets(content)
+            }
+            None => mask.find(content),
+        };
+        !secrets.is_ok_and(|found| found.is_empty())
+    }
+
     pub(super) fn tighten<'p>(&self, verdict: Verdict<'p>) -> Verdict<'p> {
         self.failure.tighten(verdict)
     }
@@ -115,6 +129,10 @@ impl FileFacts for Facts<'_> {
         self.provenance.owns_entry(entry)
     }
 
+    fn is_in_own_records(&self, entry: &Path, records: &Path) -> bool {
+        self.provenance.is_in_own_records(entry, records)
+    }
+
     fn is_direct(&self, path: &Path) -> bool {
         files::is_direct(path)
     }
@@ -129,13 +147,11 @@ impl FileFacts for Facts<'_> {
 
     fn has_secrets(&self, mask: &Mask) -> bool {
         let Some(content) = self.provenance.content(self.path) else { return self.provenance.may_hold_secrets() };
-        let secrets: Result<Vec<Found>, String> = match self.provenance.vault() {
-            Some((vault, is_own)) => {
-                MaskedFile { path: self.path, mask, vault, inspector: self.inspector, is_own }.secrets(&content)
-            }
-            None => mask.find(&content),
-        };
-        !secrets.is_ok_and(|found| found.is_empty()) && !self.holds(Fact::SameAsHead)
+        self.has_secrets_in(mask, &content) && !self.holds(Fact::SameAsHead)
+    }
+
+    fn has_secrets_on_disk(&self, mask: &Mask) -> bool {
+        files::read_small(self.path, MAX_COMPARED).is_ok_and(|content| self.has_secrets_in(mask, &content))
     }
 
     fn is_masking(&self) -> bool {

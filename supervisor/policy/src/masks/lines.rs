@@ -212,7 +212,7 @@ pub fn shell(text: &[u8], doubt: Doubt) -> Vec<Found> {
 
 /// In the `known_sections`, a value is masked only if its name or its shape suggests a secret.
 pub fn ini(text: &[u8], known_sections: &str) -> Vec<Found> {
-    let mut doubt: Doubt = Doubt::ShowWords;
+    let mut doubt: Doubt = Doubt::ShowSettings;
     let (mut found, mut at): (Vec<Found>, usize) = (Vec::new(), past(text, 0, " \t\r\n"));
     let sites: FxHashSet<String> =
         text.fields_with(|it| it.is_whitespace() || "=\"'".contains(it)).filter_map(site_of).collect();
@@ -226,7 +226,7 @@ pub fn ini(text: &[u8], known_sections: &str) -> Vec<Found> {
             let section: &[u8] = &line[at + 1..until(line, at + 1, "]. \t\"")];
             let is_known: bool =
                 known_sections.split_whitespace().any(|known| section.eq_ignore_ascii_case(known.as_bytes()));
-            doubt = if is_known { Doubt::Show } else { Doubt::ShowWords };
+            doubt = if is_known { Doubt::Show } else { Doubt::ShowSettings };
         } else if !b"#;".contains(&line[at]) {
             // npm has a colon inside its keys, such as `//host/path/:_authToken`.
             let key: &[u8] = &line[at..until(line, at, if b"/@\"'".contains(&line[at]) { "= \t" } else { "=: \t" })];
@@ -265,7 +265,8 @@ pub fn xml(text: &[u8]) -> Vec<Found> {
         label = if element == b"name" { &text[value.clone()] } else { label };
         let name = if element == b"value" { label } else { element }.to_str_lossy();
         // The text of a comment is no value.
-        let doubt: Doubt = if element.starts_with(b"!") || is_in_comment(at) { Doubt::Show } else { Doubt::ShowWords };
+        let doubt: Doubt =
+            if element.starts_with(b"!") || is_in_comment(at) { Doubt::Show } else { Doubt::ShowSettings };
         found.extend(judged(text, &name, value, doubt).filter(|_| !element.starts_with(b"/")));
         at = until(text, end, "<");
     }

@@ -2,6 +2,7 @@
 //!
 //! This runs in the supervisor, so that an open does not wait for the parser process. It is all safe Rust.
 
+mod arguments;
 mod lines;
 mod tables;
 #[cfg(test)]
@@ -35,7 +36,7 @@ const GIT_SECTIONS: &str = "add advice alias am apply attr author bitmappseudome
     fsck fsmonitor gc gitweb gpg grep gui guitool help http i18n include includeif index init instaweb interactive lfs log \
     lsrefs mailinfo mailmap maintenance man merge mergetool notes pack pager pretty promisor protocol pull push rebase receive \
     reftable remote remotes repack rerere revert safe sequence showbranch sparse splitindex ssh stash status submodule tag tar \
-    trace2 transfer uploadarchive uploadpack url user versionsort web worktree delta";
+    trace2 transfer uploadarchive uploadpack url user versionsort web worktree delta gitflow";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]

@@ -8,6 +8,7 @@ use jsonc_parser::ast::Value as Json;
 use jsonc_parser::common::Ranged;
 use toml_edit::{Item, TableLike, Value as Toml};
 
+use super::arguments::Arguments;
 use super::{Found, MAX_FOUND, Mask, Syntax, lines, secret_of_token, site_of};
 
 const MAX_KEY: usize = 8192;
@@ -72,23 +73,18 @@ struct Search<'a> {
     has_long_key: bool,
 }
 
-impl Search<'_> {
-    /// `name` is the last part of `key`, or the option before the value in a list of arguments. `sites` are those that
-    /// the value's own table and the one above it name.
+impl<'a> Search<'a> {
+    /// `name` is the last part of `key`. `sites` are those that the value's own table and the one above it name.
     fn visit(&mut self, tree: &Tree, key: &str, name: &str, sites: [Option<&str>; 2]) {
         match tree {
             _ if self.found.len() > MAX_FOUND => {}
             _ if key.len() > MAX_KEY => self.has_long_key = true,
-            Tree::Text(range) => self.judge(range.clone(), key, name, sites[0].or(sites[1])),
-            Tree::List(items) => {
-                let mut option: &str = "";
-                for item in items {
-                    self.visit(item, key, option, [None; 2]);
-                    let text: Option<&str> =
-                        if let Tree::Text(range) = item { self.file[range.clone()].to_str().ok() } else { None };
-                    option = text.filter(|text| text.starts_with("--") && !text.contains('=')).unwrap_or_default();
-                }
+            Tree::Text(range) => {
+                let table: &str = key.strip_suffix(name).and_then(|above| above.rsplit('.').nth(1)).unwrap_or_default();
+                let doubt: Doubt = if TABLES_OF_VALUES.contains(&table) { Doubt::ShowSettings } else { Doubt::Show };
+                self.judge(range.clone(), key, (name, doubt), sites[0].or(sites[1]));
             }
+            Tree::List(items) => items.iter().for_each(|item| self.visit(item, key, "", [None; 2])),
             Tree::Table(members) => {
                 let site: Option<String> = members.iter().find_map(|(name, member)| match member {
                     Tree::Text(range) if name.to_ascii_lowercase().ends_with("url") => {
@@ -96,23 +92,41 @@ impl Search<'_> {
                     }
                     _ => None,
                 });
+                let program: Option<&[u8]> = members.iter().find_map(|(name, member)| match member {
+                    Tree::Text(range) if name == "command" => Some(&self.file[range.clone()]),
+                    _ => None,
+                });
                 for (name, member) in members {
                     let key: String = if key.is_empty() { name.clone() } else { format!("{key}.{name}") };
-                    self.visit(member, &key, name, [site.as_deref(), sites[0]]);
+                    match member {
+                        Tree::List(items) if key.len() <= MAX_KEY => {
+                            self.visit_words(items, &key, Arguments::of(name, program))
+                        }
+                        _ => self.visit(member, &key, name, [site.as_deref(), sites[0]]),
+                    }
                 }
             }
         }
     }
 
-    fn judge(&mut self, range: Range<usize>, key: &str, name: &str, site: Option<&str>) {
+    fn visit_words(&mut self, items: &[Tree], key: &str, mut arguments: Arguments<'a>) {
+        for item in items {
+            match item {
+                Tree::Text(range) if self.found.len() <= MAX_FOUND => {
+                    self.judge(range.clone(), key, arguments.next(&self.file[range.clone()]), None);
+                }
+                _ => self.visit(item, key, "", [None; 2]),
+            }
+        }
+    }
+
+    fn judge(&mut self, range: Range<usize>, key: &str, (name, doubt): (&str, Doubt), site: Option<&str>) {
         let value: &[u8] = &self.file[range.clone()];
         let parts: Vec<Range<usize>> = match self.mask.login_of(key) {
             Some(_) => vec![secret_of_token(value)],
             None if self.mask.except_keys.iter().any(|pattern| pattern.matches(key)) => return,
             None if self.mask.keys.iter().any(|pattern| pattern.matches(key)) => {
                 let inside = lines::assignments(value, 0, Doubt::Show).into_iter().map(|one| one.range);
-                let table: &str = key.strip_suffix(name).and_then(|above| above.rsplit('.').nth(1)).unwrap_or_default();
-                let doubt: Doubt = if TABLES_OF_VALUES.contains(&table) { Doubt::ShowSettings } else { Doubt::Show };
                 values::secret_parts(name, value, doubt).into_iter().chain(inside).collect()
             }
             None => return,

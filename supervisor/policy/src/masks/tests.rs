@@ -123,7 +123,7 @@ fn a_value_that_is_not_plainly_harmless_is_masked_whatever_its_name() {
     );
     check(
         Syntax::Ini,
-        "nexusLogin=«hunter2»\nnode-linker=hoisted\nresolution-mode=lowest-direct\nsave-prefix=^\nmod=MyMod",
+        "nexusLogin=«hunter2»\nnode-linker=hoisted\nresolution-mode=lowest-direct\nsave-prefix=^\nmod=«MyMod»\nacme=«sesame»",
     );
     check(Syntax::GitConfig, "[acme]\nlogin = «hunter2»\n[branch \"a\"]\nremote = fork2\n[pull]\nrebase = interactive");
     check(
@@ -141,6 +141,61 @@ fn a_value_that_is_not_plainly_harmless_is_masked_whatever_its_name() {
         Syntax::Json,
         r#"{"mcp": {"args": ["mcp-s3"], "env": {"ACME": "«Sesame»", "SETS": "repos,issues"}, "headers": {"X-A": "«Sesame»"}}}"#,
     );
+}
+
+#[test]
+fn a_plain_word_is_shown_only_if_it_or_its_name_is_that_of_a_setting() {
+    for syntax in [Syntax::Dotenv, Syntax::Envrc, Syntax::Shell, Syntax::Ini] {
+        for secret in [
+            "hunter",
+            "admin",
+            "open-sesame",
+            "open.sesame",
+            "open/sesame",
+            "a,sesame",
+            "me:1234x",
+            "-Zq8x9w",
+            "bob5",
+            "12-34",
+            "Master",
+        ] {
+            check(syntax, &format!("ACME=«{secret}»"));
+        }
+        check(syntax, "A=staging\nB=read-only\nC=redis:6379\nD=db.example.com:5432\nDB_NAME=shop\nE=utf-8");
+    }
+    check(
+        Syntax::Dotenv,
+        "A=mongodb://h/d?authSource=admin&w=majority&readPreference=primary&x=«Zq8!»\nB=zookeeper:2181",
+    );
+    check(Syntax::Ini, "use-feature = truststore\nomit=peer\nreactNativeArchitectures=armeabi-v7a,x86_64");
+    check(Syntax::Shell, "A=src/generated B=api.acme.com C=@acme/* D='-O2 -g' E=\"x${Y}\" F=a.json,b.json");
+}
+
+#[test]
+fn a_servers_own_arguments_are_masked_and_those_that_start_it_are_not() {
+    for (program, words) in [
+        ("npx", "-y acme «hunter2» /data stdio --caps vision -p «sesame»"),
+        ("/usr/bin/python3.11", "-m acme.main «Sesame»"),
+        ("docker", "run -i --rm -e ACME --name box acme/image:1 serve «open-sesame»"),
+        ("uv", "--directory /a run --with extra acme «sesame» notes.txt"),
+        ("supervise", "mcp --name a -- node index.js «sesame» https://a.example/x"),
+        ("docker", "exec -i box acme-mcp"),
+        ("acme", "«sesame» 8080 Documents projects/acme"),
+        ("doppler", "run -- uvx acme «sesame»"),
+        ("mise", "x node@22 -- npx acme"),
+        ("direnv", "exec . acme"),
+        ("bundle", "exec rails mcp"),
+        ("docker", "exec -i box php artisan boost:mcp"),
+        ("ssh", "devbox npx -y context7"),
+        ("npx", "-y dotenv-cli -e .env -- npx -y acme"),
+    ] {
+        let words = words.replace(' ', "\", \"");
+        check(
+            Syntax::Json,
+            &format!(r#"{{"mcp": {{"command": "{program}", "args": ["{words}"], "allow": ["find"]}}}}"#),
+        );
+        check(Syntax::Json, &format!(r#"{{"mcp": {{"command": ["{program}", "{words}"]}}}}"#));
+    }
 }
 
 #[test]

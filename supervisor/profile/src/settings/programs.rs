@@ -31,6 +31,9 @@ pub struct Servers {
     /// The client's options whose values are more such files, or their content.
     #[serde(default)]
     pub options: Vec<String>,
+    /// The clients of which every such file is listed, so that an entry that is in none is not theirs.
+    #[serde(default)]
+    pub clients: Vec<String>,
 }
 
 #[derive(Deserialize, JsonSchema)]

@@ -170,7 +170,7 @@ impl Connection {
             offline: registries.flat_map(|registry| registry.offline(policy, &own)).collect(),
             // The session may have these files only with their secrets masked.
             declared: match arguments.first().map(|first| OsStr::from_bytes(first) == "mcp") {
-                Some(true) => entry::declared(&self.service.server_lists, &arguments),
+                Some(true) => entry::declared(&entry::fitting(&self.service.server_lists, &arguments, &[])),
                 _ => Vec::new(),
             }
             .into_iter()

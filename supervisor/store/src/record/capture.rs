@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 use base::logging::LogError;
 use base::paths::git_directory_of;
 use base::proc;
-use base::threads::Worker;
 use nix::fcntl::{AT_FDCWD, OFlag};
 use nix::unistd::Pid;
 use parking_lot::{Mutex, MutexGuard};
@@ -43,21 +42,6 @@ const BATCH: usize = 64;
 
 /// Lists the session's processes.
 type Members = Arc<dyn Fn() -> Vec<Pid> + Send + Sync>;
-
-/// Searches `/proc` for the broker, which Landlock keeps from seeing the descriptors of outside processes.
-pub(super) struct WriterSearch(Worker, Members);
-
-impl WriterSearch {
-    /// Whether a process outside the session may have the file at `path` open for writing. `/proc` does not show
-    /// other users' processes, so a further handle counts as a writer's unless a reader is found.
-    pub fn is_held_outside(&self, path: &Path, has_further_handle: bool) -> bool {
-        let (members, path): (Vec<Pid>, PathBuf) = (self.1(), path.to_owned());
-        let search = move || {
-            has_further_handle && !proc::has_reader(&path) || Holders::find(members, true).others.contains(&path)
-        };
-        self.0.run(search).unwrap_or(true)
-    }
-}
 
 /// The files that processes have open for writing, for the cases in which a lease does not tell enough.
 #[derive(Default)]
@@ -122,7 +106,6 @@ impl Due {
 
 pub(super) fn start(log: Arc<Mutex<Log>>, members: Members) -> io::Result<()> {
     let events = log.lock().writers.start()?;
-    log.lock().search = Some(WriterSearch(Worker::start("writer-search")?, members.clone()));
     let work = move || {
         let mut limit: Option<Duration> = Some(Duration::ZERO);
         let mut settled: usize = 0;
@@ -134,6 +117,7 @@ pub(super) fn start(log: Arc<Mutex<Log>>, members: Members) -> io::Result<()> {
             if log.is_finished {
                 return;
             }
+            log.record_unshared();
             let closed = log.writers.files.values().filter(|file| file.seems_closed() || file.names.is_empty());
             limit = closed.map(|file| file.due.saturating_duration_since(Instant::now())).min();
             log.writers.is_unattended = limit.is_none_or(|limit| limit > LATER);
@@ -179,6 +163,13 @@ pub(super) fn settle_all(log: &Mutex<Log>) {
             holders = Some(Holders { session: FxHashSet::default(), ..Holders::find(Vec::new(), true) });
         }
     }
+    // The broker's own handle of a removed file is closed a moment after the removal.
+    let start: Instant = Instant::now();
+    while log.writers.has_removed() && start.elapsed() < MUCH_LATER {
+        MutexGuard::unlocked(&mut log, || std::thread::sleep(GATHER));
+        log.writers.read_events();
+    }
+    log.record_unshared();
 }
 
 /// Reads a large file with the lock released.
@@ -295,7 +286,8 @@ impl Log {
     pub(super) fn give_up(&mut self, path: &Path) {
         self.known.entry(key_of(path)).and_modify(|known| *known = Known { last: None, watch: None, ..*known });
         // Without the line the change stays open, which means the same.
-        self.write(&Line::Close { path: path.to_owned(), after: Some(State::Unknown), shared: true }).log_error();
+        self.write(&Line::Close { path: path.to_owned(), after: Some(State::Unknown), shared: true, file: None })
+            .log_error();
     }
 
     /// Puts off a file that a loop is rewriting, and a large one that has only just been closed.
@@ -397,7 +389,7 @@ impl Log {
             _ => before.file.source.is_missing() && State::File(before.file).looks_like(&State::File(*state)),
         };
         if let Some(before) = name.before.filter(is_unchanged) {
-            self.write(&Line::Close { path: name.path, after: None, shared: false })?;
+            self.write(&Line::Close { path: name.path, after: None, shared: false, file: None })?;
             return self.release(key, known, before);
         }
         let is_needed: bool = is_content_needed(&name.path, &known, true);
@@ -417,7 +409,7 @@ impl Log {
         // What others had a share in must be saved before the session changes it again.
         known.last = Some(*state).filter(|_| !shared);
         known.is_mixed |= shared;
-        self.write(&Line::Close { path: name.path, after: Some(State::File(*state)), shared })?;
+        self.write(&Line::Close { path: name.path, after: Some(State::File(*state)), shared, file: None })?;
         self.known.insert(key, known);
         Ok(())
     }

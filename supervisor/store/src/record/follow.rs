@@ -64,17 +64,11 @@ impl Log {
         }
     }
 
-    /// The session is about to remove a file that it still has open. Someone who opened it later, and has not closed it
-    /// yet, shows in no count. Searching `/proc` is slow, so that is done only for a file that was opened again.
-    pub(super) fn look_for_later_writer(&mut self, id: WatchId, path: &Path) {
-        let is_in_doubt = |file: &&mut Written| file.was_opened && !file.seems_closed() && !file.had_other_writer();
-        let Some(file) = self.writers.files.get_mut(&id).filter(is_in_doubt) else { return };
-        let has_further_handle: bool = file.has_further_handle() && !self.writers.counts_path_handles(id, path);
-        let is_held: bool = self.search.as_ref().is_some_and(|search| search.is_held_outside(path, has_further_handle));
-        // A reader may have closed it during the search.
-        self.writers.read_events();
-        if let Some(file) = self.writers.files.get_mut(&id) {
-            file.is_shared |= is_held && (!has_further_handle || file.has_further_handle());
+    /// Takes back the doubt about the removed files that have turned out to have had no other writer.
+    pub(super) fn record_unshared(&mut self) {
+        for id in std::mem::take(&mut self.writers.unshared) {
+            // Without the line, undo brings the file back and says that it cannot tell whose it is.
+            self.write(&Line::Unshared { file: id.0 }).log_error();
         }
     }
 
@@ -128,7 +122,7 @@ impl Log {
         if !stat.is_file() {
             let after: State = State::of(&stat, || readlinkat(AT_FDCWD, &name.path)).unwrap_or_default();
             // Without its line the change stays open, and undo keeps the path.
-            self.write(&Line::Close { path: name.path, after: Some(after), shared: false }).log_error();
+            self.write(&Line::Close { path: name.path, after: Some(after), shared: false, file: None }).log_error();
             return None;
         }
         let (id, is_new) = early.unwrap_or_else(|| self.writers.watch(&name.path));
@@ -142,10 +136,6 @@ impl Log {
         if is_new && writer == Writer::Earlier {
             // The session may have closed the file between the start of the watch and the lease.
             file.opens = u32::from(is_open || file.closes > 0);
-        }
-        if is_new {
-            // These opens came before the watch.
-            file.handles += i64::from(file.opens) + i64::from(writer == Writer::Opened);
         }
         file.mode.get_or_insert(stat.permissions() as u16);
         file.inode = stat.id.inode;

@@ -80,6 +80,7 @@ impl LargeCopy {
             // Only as much as it had: another program may be appending without end.
             io::copy(&mut source.take(self.stat.size), &mut copy)?;
         }
+        copy.sync_data()?;
         let size: u64 = copy.metadata()?.len();
         let hash: Hash = Hash::of_reader(File::open(&self.path)?)?;
         Ok(FileState { size, hash: Some(hash), source: self.name.at(0), ..FileState::of(&self.stat) })

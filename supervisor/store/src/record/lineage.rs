@@ -151,7 +151,7 @@ impl Lineages {
     /// Takes note of a line that ends a write, or that gives a large file new times.
     pub fn follow(&mut self, line: &Line) {
         match line {
-            Line::Close { path, after, shared } => {
+            Line::Close { path, after, shared, .. } => {
                 self.0.entry(key_of(path)).and_modify(|it| it.close(after.as_ref().map(Content::of), *shared));
             }
             Line::Event(event) => {
@@ -161,7 +161,7 @@ impl Lineages {
                     lineage.add(stamp(file), false);
                 }
             }
-            Line::Rename { .. } => {}
+            Line::Rename { .. } | Line::Unshared { .. } => {}
         }
     }
 }
@@ -213,8 +213,11 @@ impl Recorder {
             if let Some(id) = log.known.get(&key).and_then(|known| known.watch) {
                 log.writers.read_events();
                 log.look_for_uncounted_writer(id, path);
-                log.look_for_later_writer(id, path);
                 log.writers.wake();
+                // Someone who has opened it since, and not closed it yet, shows in no count.
+                if log.writers.files.get(&id).is_some_and(|file| file.was_opened && !file.seems_closed()) {
+                    return Some(false);
+                }
             }
             let lineage: &Lineage = log.lineages.0.get(&key)?;
             let present: Option<Origin> = stat.and_then(|stat| log.position(key, &stat));

@@ -1,4 +1,4 @@
-//! Writes the journal while a session runs. Nothing here compresses or syncs.
+//! Writes the journal while a session runs. Nothing here compresses, and no change waits for a sync of the journal.
 //!
 //! A [`Transaction`] saves the state before a change. Where the broker makes the change itself, the state after it is
 //! known at once. Where the session gets a descriptor to write through, `writers` waits for the close, and `capture`
@@ -12,6 +12,7 @@ mod pack;
 mod rebuildable;
 mod remnant;
 mod space;
+mod syncer;
 mod transaction;
 mod writers;
 
@@ -38,6 +39,7 @@ pub use rebuildable::{Coverage, Rebuildable};
 pub use remnant::Keeps;
 use rustc_hash::FxHashMap;
 use space::Space;
+use syncer::Syncer;
 use sys::fs;
 use sys::fs::{FileId, Stat};
 pub use transaction::{Consent, Departure, Existing, Target, Transaction, Unsaved, Writer};
@@ -140,7 +142,7 @@ struct Log {
     known: FxHashMap<PathKey, Known>,
     lineages: Lineages,
     writers: Writers,
-    search: Option<capture::WriterSearch>,
+    syncer: Option<Syncer>,
     /// The size of all versions that the session made itself.
     own_bytes: u64,
     renames: u32,
@@ -179,7 +181,7 @@ impl Recorder {
                 known: FxHashMap::default(),
                 lineages: Lineages::default(),
                 writers: Writers::default(),
-                search: None,
+                syncer: None,
                 own_bytes: 0,
                 renames: 0,
                 started: Instant::now(),
@@ -192,9 +194,11 @@ impl Recorder {
         Ok(Self(Arc::new(Mutex::new(log))))
     }
 
-    /// Starts to look at each file when the session has closed it. `members` lists the session's processes.
-    /// Call it on a thread that is not confined.
+    /// Starts to look at each file when the session has closed it, and to sync what is saved. `members` lists the
+    /// session's processes. Call it on a thread that is not confined.
     pub fn watch_writers(&self, members: impl Fn() -> Vec<Pid> + Send + Sync + 'static) -> anyhow::Result<()> {
+        let syncer: Syncer = Syncer::start(self.0.lock().directory.clone()).context("cannot start the snapshots")?;
+        self.0.lock().syncer = Some(syncer);
         capture::start(self.0.clone(), Arc::new(members)).context("cannot start the snapshots")
     }
 
@@ -264,6 +268,7 @@ impl Recorder {
         capture::settle_all(&self.0);
         let log: &mut Log = &mut self.0.lock();
         log.is_finished = true;
+        log.syncer = None;
         log.journal.truncate(log.journal.length).log_error();
         log.known = FxHashMap::default();
         log.lineages = Lineages::default();
@@ -281,6 +286,11 @@ pub struct Closed {
 }
 
 impl Closed {
+    /// Waits until the raw snapshots are on the disk.
+    pub fn sync(&self) -> io::Result<()> {
+        syncer::sync(&self.directory)
+    }
+
     /// From now on the store counts the session by what it really holds.
     pub fn give_back_room(&self) -> io::Result<()> {
         self.space.settle()

@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use base::{files, paths};
+use nix::errno::Errno;
+use nix::fcntl::AT_FDCWD;
 use rustc_hash::FxHashSet;
+use sys::fs;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Coverage {
@@ -19,6 +22,8 @@ pub enum Coverage {
 pub struct Rebuildable {
     /// A directory's name, and the files of which one must lie beside it.
     markers: BTreeMap<String, Vec<String>>,
+    /// A directory's name, and the entries of which a tool makes one first.
+    first_entries: BTreeMap<String, Vec<String>>,
     confirmed: FxHashSet<Vec<u8>>,
     /// The file that makes a directory of any name an environment, and the other entries that such a one has.
     environments: BTreeMap<String, Vec<String>>,
@@ -32,6 +37,30 @@ pub struct Rebuildable {
 impl Rebuildable {
     pub fn new(markers: BTreeMap<String, Vec<String>>, environments: BTreeMap<String, Vec<String>>) -> Self {
         Self { markers, environments, ..Self::default() }
+    }
+
+    pub fn with_first_entries(self, first_entries: BTreeMap<String, Vec<String>>) -> Self {
+        Self { first_entries, ..self }
+    }
+
+    /// An earlier session may have put `marker` beside a directory of the user's. So if the marker has changed since the
+    /// directory got its first entry, that entry must be one that the tool makes.
+    fn was_begun_by_tool(&self, directory: &Path, marker: &Path) -> bool {
+        let Some(usual) = str::from_utf8(paths::name(directory)).ok().and_then(|name| self.first_entries.get(name))
+        else {
+            return true;
+        };
+        let entries: Vec<files::Entry> = match files::list(directory) {
+            Ok(entries) => entries,
+            Err(error) => return error == Errno::ENOENT,
+        };
+        let made = |path: &Path| {
+            fs::stat_at(AT_FDCWD, path).map_or(0, |it| if it.id.born == 0 { it.changed } else { it.id.born })
+        };
+        let is_unusual = |entry: &files::Entry| !usual.iter().any(|name| name.as_bytes() == paths::name(&entry.path));
+        entries.iter().map(|entry| (made(&entry.path), is_unusual(entry))).min().is_none_or(|(first, is_unusual)| {
+            !is_unusual || fs::stat_at(AT_FDCWD, marker).is_ok_and(|marker| marker.changed <= first)
+        })
     }
 
     /// The environment that `path` is a part of. People keep sources in such a directory too, so one that holds
@@ -90,7 +119,8 @@ impl Rebuildable {
                 continue;
             };
             if !markers.is_empty() && !self.confirmed.contains(paths::bytes(directory)) {
-                if !markers.iter().any(|marker| vouches(&directory.with_file_name(marker), directory)) {
+                let mut markers = markers.iter().map(|marker| directory.with_file_name(marker));
+                if !markers.any(|marker| vouches(&marker, directory) && self.was_begun_by_tool(directory, &marker)) {
                     continue;
                 }
                 self.confirmed.insert(paths::bytes(directory).to_vec());

@@ -27,21 +27,25 @@ pub struct Remnant {
     length: u64,
     /// The bytes just before `length`, as long as the session only appends. They show a cut that has been filled again.
     tail: Vec<u8>,
+    /// It starts and ends as text.
+    is_text: bool,
 }
 
 impl Remnant {
     pub fn new(length: u64, keeps: Keeps, open: impl FnOnce() -> Option<File>) -> Self {
-        let mut remnant = Self { length, tail: Vec::new() };
+        let mut remnant = Self { length, ..Self::default() };
         remnant.reduce_to(keeps);
-        if matches!(keeps, Keeps::Content) && length > 0 {
-            remnant.tail = open().and_then(|file| tail_of(&file, length)).unwrap_or_default();
-        }
+        let Some(file) = (!remnant.is_empty()).then(open).flatten() else { return remnant };
+        let tail: Option<Vec<u8>> = tail_of(&file, remnant.length);
+        let has_no_zero = |bytes: &Option<Vec<u8>>| bytes.as_ref().is_some_and(|bytes| !bytes.contains(&0));
+        remnant.is_text = has_no_zero(&tail) && has_no_zero(&tail_of(&file, remnant.length.min(TAIL_SIZE)));
+        remnant.tail = tail.filter(|_| matches!(keeps, Keeps::Content)).unwrap_or_default();
         remnant
     }
 
     pub fn reduce_to(&mut self, keeps: Keeps) {
         if let Keeps::Length(length) = keeps {
-            *self = Self { length: self.length.min(length), tail: Vec::new() };
+            *self = Self { length: self.length.min(length), tail: Vec::new(), is_text: self.is_text };
         }
     }
 
@@ -59,10 +63,18 @@ impl Remnant {
     }
 
     pub fn is_missing_from(&self, file: &File) -> bool {
-        match self.tail.is_empty() {
-            true => !self.is_empty() && fs::stat(file).is_ok_and(|stat| self.is_longer_than(stat.size)),
-            false => tail_of(file, self.length).as_ref() != Some(&self.tail),
+        match tail_of(file, self.length) {
+            None => true,
+            Some(tail) if self.tail.is_empty() => tail.ends_with(&[0]) && self.is_followed_by_text(file),
+            Some(tail) => tail != self.tail,
         }
+    }
+
+    /// A write past a cut leaves zeros between two texts. Zeros that the session wrote itself rarely have text after them.
+    fn is_followed_by_text(&self, file: &File) -> bool {
+        let size: u64 = fs::stat(file).map_or(0, |stat| stat.size);
+        let added: usize = size.saturating_sub(self.length).min(TAIL_SIZE) as usize;
+        self.is_text && added > 0 && tail_of(file, size).is_some_and(|tail| !tail[tail.len() - added..].contains(&0))
     }
 }
 

@@ -18,6 +18,7 @@ use super::follow::has_writer;
 use super::large::{LargeCopy, Progress};
 use super::lineage::{Content, Note};
 use super::remnant::{Keeps, Remnant};
+use super::syncer::Syncer;
 use super::writers::{Before, Name, WatchId, Written};
 use super::{Known, Log, PathKey, key_of};
 use crate::cap::Room;
@@ -183,7 +184,11 @@ pub struct Transaction {
     copies: Vec<(FileId, Arc<LargeCopy>)>,
     /// The modes that the operation gives to files that are still being written.
     modes: Vec<(WatchId, u16)>,
+    /// The files that the operation removes while they may have a writer that is not known yet.
+    in_doubt: Vec<(WatchId, PathBuf)>,
     renamed: Option<(PathBuf, u64)>,
+    /// It has saved content that is not the session's own.
+    needs_sync: bool,
 }
 
 impl Transaction {
@@ -200,7 +205,9 @@ impl Transaction {
             planned,
             copies,
             modes: Vec::new(),
+            in_doubt: Vec::new(),
             renamed: None,
+            needs_sync: false,
         }
     }
 
@@ -222,10 +229,9 @@ impl Transaction {
         after: State,
     ) -> Result<(), Unsaved> {
         let (key, mut known, is_first) = self.start(target, existing)?;
-        if let Some((id, existing)) = known.watch.zip(existing).filter(|_| !target.is_rebuildable)
-            && Current::of(existing, target.path).stat().size > 0
-        {
-            self.log.look_for_later_writer(id, target.path);
+        if let Some((id, existing)) = known.watch.zip(existing).filter(|_| !target.is_rebuildable) {
+            let stat: Stat = *Current::of(existing, target.path).stat();
+            self.log.writers.files.entry(id).and_modify(|file| file.prepare_removal(&stat));
         }
         let saved: Saved = self.save(target, &mut known, existing, true)?;
         self.note_change(target, (key, &known), &saved.state, &after);
@@ -252,17 +258,20 @@ impl Transaction {
         self.log.writers.files.get(&known.watch?)
     }
 
-    /// If someone else has had a share in a `file` that is still being written, its change is closed as it stands.
+    /// If someone else may have had a share in a `file` that is still being written, its change is closed as it stands.
     /// The removal is then a change of its own, which undo can take back.
     fn close_before_removal(&mut self, path: &Path, known: &mut Known, file: &FileState) -> Result<(), Unsaved> {
-        let Some(written) = self.written(known) else { return Ok(()) };
-        let shared: bool = written.had_other_writer();
+        let Some((id, written)) = known.watch.zip(self.written(known)) else { return Ok(()) };
+        let in_doubt: Option<WatchId> = written.is_in_doubt.then_some(id);
+        let shared: bool = written.had_other_writer() || written.is_in_doubt;
         let own: FileState = FileState { mode: written.own_mode(file.mode), ..*file };
         if !shared && own.mode == file.mode {
             return Ok(());
         }
         known.watch = None;
-        let line: Line = Line::Close { path: path.to_owned(), after: Some(State::File(own)), shared };
+        self.in_doubt.extend(in_doubt.map(|id| (id, path.to_owned())));
+        let after: Option<State> = Some(State::File(own));
+        let line: Line = Line::Close { path: path.to_owned(), after, shared, file: in_doubt.map(|id| id.0) };
         line.write_to(&mut self.lines).map_err(Unsaved::Record)
     }
 
@@ -283,7 +292,7 @@ impl Transaction {
             }
             written.remnant.reduce_to(keeps);
             if written.remnant.can_be_refilled() {
-                self.log.writers.watch_length(target.path);
+                self.log.writers.watch_length(id, target.path);
             }
         }
         let is_continued: bool = known.watch.is_some();
@@ -464,7 +473,8 @@ impl Transaction {
         let state: State = State::of(existing.stat(), || existing.link_target()).map_err(unreadable)?;
         let State::File(mut file) = state else { return Ok(state.into()) };
         let is_all_own = |written: &Written| !written.had_other_writer() && written.own_mode(file.mode) == file.mode;
-        let is_own_draft: bool = self.written(known).is_some_and(is_all_own);
+        let is_in_doubt: bool = is_removed && self.written(known).is_some_and(|written| written.is_in_doubt);
+        let is_own_draft: bool = self.written(known).is_some_and(is_all_own) && !is_in_doubt;
         // A git directory is only of use with all of its files from one moment.
         let is_wanted: bool = known.checkpoint != self.log.checkpoint
             && match is_removed || git_directory_of(target.path).is_some() {
@@ -496,12 +506,13 @@ impl Transaction {
         }
         let is_own: bool = own.is_some() || is_own_draft;
         known.is_mixed |= !is_own;
+        self.needs_sync |= !is_own;
         let room: Room = match self.consent {
             _ if is_own => Room::Free,
             Consent::EvictRecentSessions => Room::OfAnySession,
             _ => Room::OfOldSessions,
         };
-        match self.store(file, &bytes, existing, room, is_removed && !is_own) {
+        match self.store(file, &bytes, existing, room, is_removed && !is_own && !is_in_doubt) {
             Err(Unsaved::Content(_)) if is_own => Ok(unsaved(file).into()),
             Ok(saved) if is_own => {
                 self.log.count_version(known, file.size);
@@ -620,6 +631,7 @@ impl Transaction {
         }
         self.log.allocate_for(self.lines.len(), self.planned.iter().filter(|it| it.pending.is_some()).count())?;
         self.log.append(&mut self.lines)?;
+        self.log.syncer.iter().filter(|_| self.needs_sync).for_each(Syncer::request);
         let result: Result<T, E> = effect();
         if result.is_err() {
             // Lines that stay make the path look changed from outside, which undo keeps.
@@ -634,6 +646,9 @@ impl Transaction {
         for (key, note) in self.notes.drain(..) {
             self.log.lineages.accept(key, note);
         }
+        for (id, path) in self.in_doubt.drain(..) {
+            self.log.writers.follow_removed(id, &path);
+        }
         self.log.adopt(std::mem::take(&mut self.planned), writer);
         Ok(result)
     }
@@ -642,7 +657,7 @@ impl Transaction {
 impl Drop for Transaction {
     /// The broker may have read the event that the capturing thread was waiting for.
     fn drop(&mut self) {
-        if !self.log.writers.files.is_empty() {
+        if !self.log.writers.files.is_empty() || !self.log.writers.unshared.is_empty() {
             self.log.writers.wake();
         }
     }

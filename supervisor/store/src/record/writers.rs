@@ -16,17 +16,18 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
-use sys::fs;
+use sys::fs::{self, Stat};
 
 use super::large::LargeCopy;
 use super::remnant::Remnant;
+use crate::SMALL_SIZE;
 use crate::state::FileState;
 
 /// Watches count against a limit that the user's editor shares.
 const MAX_DIRECTORIES: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct WatchId(u32);
+pub struct WatchId(pub u32);
 
 /// A path whose change waits for its `Close` line.
 pub struct Name {
@@ -63,8 +64,8 @@ pub struct Written {
     pub is_shared: bool,
     /// Anyone has opened it since the watch began, for reading or writing.
     pub was_opened: bool,
-    /// How many open file descriptions it has, for reading or writing, as far as the events tell.
-    pub handles: i64,
+    /// The session is removing it while it is open, and a writer that has not closed it yet shows in no count.
+    pub is_in_doubt: bool,
     pub remnant: Remnant,
     /// The mode that it would have if only the session had set it.
     pub mode: Option<u16>,
@@ -111,9 +112,11 @@ impl Written {
         self.due = Instant::now() + after;
     }
 
-    /// Whether it is open in another way than for the session's own writing.
-    pub fn has_further_handle(&self) -> bool {
-        self.handles > i64::from(self.opens.saturating_sub(self.closes))
+    /// The session is about to remove the file, which has this `stat`.
+    pub fn prepare_removal(&mut self, stat: &Stat) {
+        // A copy of a large file is slow, so it is not made for a new one that nobody has opened since it was created.
+        let is_worth_a_copy: bool = stat.size > 0 && (stat.size <= SMALL_SIZE || self.was_opened);
+        self.is_in_doubt = !self.seems_closed() && !self.had_other_writer() && stat.links == 1 && is_worth_a_copy;
     }
 
     fn look_for_cut(&mut self) {
@@ -124,6 +127,15 @@ impl Written {
     pub fn had_other_writer(&self) -> bool {
         self.is_shared || self.closes > self.opens
     }
+}
+
+/// A file that was [in doubt](Written::is_in_doubt) when it lost its last name. Once the kernel has freed it, everyone has
+/// closed it, and the count of closes tells whether it had another writer.
+struct Removed {
+    id: WatchId,
+    directory: PathBuf,
+    /// How many more closes the session's own opens explain.
+    own_closes: i64,
 }
 
 pub struct Events {
@@ -150,6 +162,9 @@ pub struct Writers {
     pub files: FxHashMap<WatchId, Written>,
     by_descriptor: FxHashMap<WatchDescriptor, WatchId>,
     directories: FxHashMap<PathBuf, WatchDescriptor>,
+    removed: FxHashMap<WatchDescriptor, Removed>,
+    /// The removed files that have turned out to be the session's alone.
+    pub unshared: Vec<WatchId>,
     next_id: u32,
     /// The capturing thread sleeps with no limit.
     pub is_unattended: bool,
@@ -203,7 +218,8 @@ impl Writers {
         }
         if self.directories.len() >= MAX_DIRECTORIES + self.files.len() {
             let names = self.files.values().flat_map(|file| &file.names);
-            let in_use: Vec<&Path> = names.filter_map(|name| name.path.parent()).collect();
+            let of_removed = self.removed.values().map(|file| file.directory.as_path());
+            let in_use: Vec<&Path> = names.filter_map(|name| name.path.parent()).chain(of_removed).collect();
             let unused: Vec<_> = self.directories.extract_if(|path, _| !in_use.contains(&path.as_path())).collect();
             for (_, descriptor) in unused {
                 self.remove_watch(descriptor);
@@ -216,7 +232,8 @@ impl Writers {
 
     /// The directory is gone or has moved, and another may take its path.
     pub fn forget_directory(&mut self, directory: &Path) {
-        if let Some(descriptor) = self.directories.remove(directory) {
+        let is_in_use: bool = self.removed.values().any(|file| file.directory == directory);
+        if let Some(descriptor) = self.directories.remove(directory).filter(|_| !is_in_use) {
             self.remove_watch(descriptor);
         }
     }
@@ -224,7 +241,7 @@ impl Writers {
     /// Counts the closes of the file at `path` from now on. Returns its id, and whether it was not watched before.
     pub fn watch(&mut self, path: &Path) -> (WatchId, bool) {
         self.watch_directory(path.parent().unwrap_or(path));
-        let watch = || self.add_watch(path, AddWatchFlags::IN_OPEN | AddWatchFlags::IN_CLOSE_NOWRITE);
+        let watch = || self.add_watch(path, AddWatchFlags::IN_OPEN);
         let watched: nix::Result<WatchDescriptor> = match watch() {
             Err(Errno::EACCES) => fs::open_exact(AT_FDCWD, path, OFlag::O_PATH)
                 .and_then(|handle| fs::while_readable(&handle, &fs::stat(&handle)?, watch)),
@@ -245,7 +262,7 @@ impl Writers {
             closes: 0,
             is_shared: watched.is_err(),
             was_opened: false,
-            handles: 0,
+            is_in_doubt: false,
             remnant: Remnant::default(),
             mode: None,
             writes: None,
@@ -267,19 +284,23 @@ impl Writers {
     }
 
     /// Looks at the file's length after each change from now on.
-    pub fn watch_length(&self, path: &Path) {
-        // The length is still looked at when the file is closed.
-        self.add_watch(path, AddWatchFlags::IN_MODIFY).log_error();
+    pub fn watch_length(&mut self, id: WatchId, path: &Path) {
+        let watched: Option<WatchDescriptor> = self.add_watch(path, AddWatchFlags::IN_MODIFY).ok();
+        self.files.entry(id).and_modify(|file| file.is_shared |= file.descriptor != watched);
     }
 
-    /// Older kernels report an `O_PATH` handle as an open, and the broker holds such handles.
-    pub fn counts_path_handles(&mut self, id: WatchId, path: &Path) -> bool {
-        let mut count = || {
-            self.read_events();
-            self.files.get(&id).map(|file| file.handles)
-        };
-        let (before, _handle) = (count(), fs::open_exact(AT_FDCWD, path, OFlag::O_PATH));
-        count() > before
+    /// The file has lost its last name, which was `path`. Its closes are counted until it is freed.
+    pub fn follow_removed(&mut self, id: WatchId, path: &Path) {
+        let Some(file) = self.files.remove(&id) else { return };
+        let Some(descriptor) = file.descriptor else { return };
+        self.by_descriptor.remove(&descriptor);
+        let own_closes: i64 = i64::from(file.opens) - i64::from(file.closes);
+        self.removed
+            .insert(descriptor, Removed { id, directory: path.parent().unwrap_or(path).to_owned(), own_closes });
+    }
+
+    pub fn has_removed(&self) -> bool {
+        !self.removed.is_empty()
     }
 
     pub fn remove(&mut self, id: WatchId) -> Option<Written> {
@@ -300,6 +321,13 @@ impl Writers {
                 if event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW) {
                     self.lose_count();
                 }
+                if let Some(file) = self.removed.get_mut(&event.wd) {
+                    file.own_closes -= i64::from(event.mask.contains(AddWatchFlags::IN_CLOSE_WRITE));
+                    if event.mask.contains(AddWatchFlags::IN_IGNORED) {
+                        self.unshared.extend((file.own_closes == 0).then_some(file.id));
+                        self.removed.remove(&event.wd);
+                    }
+                }
                 let Some(file) = self.by_descriptor.get(&event.wd).and_then(|id| self.files.get_mut(id)) else {
                     continue;
                 };
@@ -310,12 +338,8 @@ impl Writers {
                     self.by_descriptor.remove(&event.wd);
                 } else if event.mask.contains(AddWatchFlags::IN_CLOSE_WRITE) {
                     file.closes += 1;
-                    file.handles -= 1;
-                } else if event.mask.contains(AddWatchFlags::IN_CLOSE_NOWRITE) {
-                    file.handles -= 1;
                 } else if event.mask.contains(AddWatchFlags::IN_OPEN) {
                     file.was_opened = true;
-                    file.handles += 1;
                 } else if event.mask.contains(AddWatchFlags::IN_MODIFY) {
                     file.note_write(!file.seems_closed());
                     if file.remnant.can_be_refilled() {
@@ -327,6 +351,7 @@ impl Writers {
     }
 
     fn lose_count(&mut self) {
+        self.removed.clear();
         for file in self.files.values_mut() {
             file.is_shared = true;
             file.note_write(true);

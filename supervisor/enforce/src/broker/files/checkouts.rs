@@ -12,21 +12,21 @@ use std::time::{Duration, SystemTime};
 
 use base::draft::Draft;
 use base::logging::LogError;
-use base::repository::Layout;
 use base::{paths, text};
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
-use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use parking_lot::Mutex;
 use policy::Verdict;
 use policy::files::Access;
-use policy::mixed::{CHECKOUT, MAX_SIZE};
-use rustc_hash::FxHashMap;
+use policy::mixed::{CHECKOUT, CLONE, MAX_SIZE};
+use rustc_hash::{FxHashMap, FxHashSet};
 use store::state::State;
 use store::{Transaction, Writer};
 use sys::fs::{self, FileId};
 
 use super::drafts::{content_of, open_with_lock};
+use super::git_failure::note_refusal;
 use super::judge::BrokerProvenance;
 use super::losses::is_git;
 use super::mixed::{Plan, Write, is_in_working_tree, unanswered};
@@ -64,8 +64,8 @@ pub struct Checkouts {
     any: AtomicBool,
     /// What each path held before, the latest last. Git may bring any of it back, as `git stash pop` does.
     former: Mutex<FxHashMap<PathBuf, Vec<Former>>>,
-    /// The `index.lock` of each git that was refused a file.
-    untrue_indexes: Mutex<Vec<FileId>>,
+    /// The new clones that a person has agreed to, each with the git that asked.
+    agreed_clones: Mutex<FxHashSet<(PathBuf, Pid)>>,
 }
 
 /// Whether this is git, changing a file of a project.
@@ -133,12 +133,31 @@ impl Files {
             return Ok(());
         }
         let mut verdict: Verdict<'_> = self.as_question(call, path, verdict);
+        if let Some(clone) = self.new_checkout_of(path).filter(|_| std::ptr::eq(verdict.rule, &CHECKOUT)) {
+            return self.judge_clone(call, clone, path);
+        }
         // An answer holds for this content alone.
         verdict.detail =
             verdict.detail.map(|detail| format!("{detail}; SHA-256 {:.12}", base::sha256::digest(content)));
         let action = policy::Action::File { path, access: Access::Write, facts: &policy::files::Assume(false) };
         let shown = || Some(format!("the new content: {}", text::shorten(&text::escape(content), 600)));
         call.admit_with(&action, &verdict, &shown).map(drop).inspect_err(|stop| note_refusal(call, path, stop))
+    }
+
+    /// A clone can have dozens of such files, so one answer covers all that this git checks out there. Where the commit
+    /// came from does not count, since the session can make any commit and pass it off as fetched.
+    fn judge_clone(&self, call: &Call<'_>, clone: &Path, path: &Path) -> Outcome<()> {
+        let key: (PathBuf, Pid) = (clone.to_owned(), call.caller.pid);
+        let by_name: Verdict<'_> = self.verdict(call, path, None, Access::ONLY_THE_NAME);
+        drop(Self::pass(call, path, Access::Write, by_name)?);
+        if call.session.policy.files.trusts_clones || self.checkouts.agreed_clones.lock().contains(&key) {
+            return Ok(());
+        }
+        let action = policy::Action::File { path: clone, access: Access::Write, facts: &policy::files::Assume(false) };
+        let verdict: Verdict<'_> = Verdict::about(&CLONE, format!("the first is {}", text::relative(path, clone)));
+        drop(call.admit(&action, &verdict).inspect_err(|stop| note_refusal(call, path, stop))?);
+        self.checkouts.agreed_clones.lock().insert(key);
+        Ok(())
     }
 
     /// Git notes the inode of the descriptor in its index, so it gets the very file that will be at the path.
@@ -325,40 +344,5 @@ impl Files {
         if let Some(mixed) = self.mixed_rules(caller, &location.path, None).first() {
             self.keep(&write, &Plan::holding_all(&write, (&mixed.rule).into()), "close").log_error();
         }
-    }
-
-    /// Makes a git fail whose change to a working tree was refused, before it can record that change as made.
-    ///
-    /// One that cannot write its index fails by itself, and a rebase then tries the step again. Any other is ended.
-    pub fn fail_git_if_refused(&self, call: &Call<'_>) {
-        let Some(path) = call.refused_checkout.take() else { return };
-        let why: String = call.session.explanations.take_last(call.caller.pid).unwrap_or_default();
-        let failed: String = format!(
-            "supervise: git fails, since it could not change {}; `git status` shows how far it got, and a cherry-pick \
-             needs `--abort`, since `--continue` would skip this commit\n",
-            text::relative(&path, &call.session.policy.files.workspace)
-        );
-        self.tell(call, || vec![why + "\n", failed]);
-        match Layout::around(&path).and_then(|layout| Node::at(&layout.directory.join("index.lock")).ok()) {
-            Some(lock) if self.origins.made(&lock.stat) => self.checkouts.untrue_indexes.lock().push(lock.stat.id),
-            // Git removes its lock files on this signal. It gets it before the call returns.
-            _ if call.confirm().is_ok() => kill(call.caller.pid, Signal::SIGTERM).log_error(),
-            _ => {}
-        }
-    }
-
-    /// Fails if `source`, which is about to be renamed, is an index that lists a refused file as checked out.
-    pub(super) fn require_truthful_index(&self, source: &Node) -> nix::Result<()> {
-        match self.checkouts.untrue_indexes.lock().extract_if(.., |id| *id == source.stat.id).count() {
-            0 => Ok(()),
-            _ => Err(Errno::EACCES),
-        }
-    }
-}
-
-/// Notes that the call was refused a change of `path`, if git would not take that for a failure.
-pub(super) fn note_refusal(call: &Call<'_>, path: &Path, stop: &Stop) {
-    if matches!(stop, Stop::Fail(_)) && is_checkout(call, path) && call.session.policy.files.write.contains(path) {
-        call.refused_checkout.replace(Some(path.to_owned()));
     }
 }

@@ -13,11 +13,12 @@ use policy::{Action, Rule, Verdict};
 use sys::fs;
 
 use super::Files;
-use super::checkouts::note_refusal;
+use super::git_failure::note_refusal;
 use crate::broker::call::Call;
 use crate::broker::resolve::Node;
 use crate::broker::{Outcome, errno_of};
 use crate::gate::{Facts, Permit, Provenance};
+use crate::late_exec;
 use crate::tasks::Caller;
 use crate::vault::Vault;
 
@@ -38,7 +39,6 @@ impl Provenance for BrokerProvenance<'_> {
     }
 
     fn is_in_new_checkout(&self, path: &Path) -> bool {
-        // What git checks out there is a dependency. What another program writes there is the session's own.
         self.programs().iter().any(|name| name == b"git") && self.files.new_checkout_of(path).is_some()
     }
 
@@ -49,6 +49,10 @@ impl Provenance for BrokerProvenance<'_> {
             Err(Errno::ENOENT) => self.node.is_none(),
             Err(_) => false,
         }
+    }
+
+    fn is_in_own_records(&self, entry: &Path, records: &Path) -> bool {
+        self.node.is_none_or(|node| !node.unlinked) && self.files.is_in_own_records(entry, records)
     }
 
     fn programs(&self) -> &[Vec<u8>] {
@@ -94,25 +98,22 @@ impl Files {
         !paths::name(name).starts_with(b".") && made(top) && made(&top.join(".git"))
     }
 
-    fn new_checkout_of<'p>(&self, path: &'p Path) -> Option<&'p Path> {
+    pub(super) fn new_checkout_of<'p>(&self, path: &'p Path) -> Option<&'p Path> {
         // The user is as likely to start an agent in a new worktree beside the workspace as in the workspace itself.
         let is_sibling = |top: &Path| self.session.policy.files.is_sibling(top);
         path.ancestors().skip(1).find(|top| !is_sibling(top) && self.is_new_checkout(top, top))
     }
 
-    /// The path in the workspace that `path` stands for, if it lies in another checkout that may have the same history.
-    fn counterpart(&self, path: &Path) -> PathBuf {
+    /// Whether a commit from before the session has `content` at this path. In another checkout, which may have the
+    /// workspace's history, the same path in the workspace counts too.
+    pub(super) fn history_has(&self, inspector: &dyn Inspector, path: &Path, content: &[u8]) -> Result<bool, Failure> {
         let policy = &self.session.policy.files;
         let top: Option<&Path> =
             self.new_checkout_of(path).or_else(|| path.ancestors().find(|it| policy.is_sibling(it)));
-        top.and_then(|top| path.strip_prefix(top).ok()).map_or(path.to_owned(), |below| policy.workspace.join(below))
-    }
-
-    /// Whether a commit from before the session has `content` at this path, or at its counterpart.
-    pub(super) fn history_has(&self, inspector: &dyn Inspector, path: &Path, content: &[u8]) -> Result<bool, Failure> {
-        let counterpart: PathBuf = self.counterpart(path);
-        Ok(inspector.history_has(&counterpart, content)?
-            || self.new_checkout_of(path).is_some() && inspector.history_has(path, content)?)
+        let counterpart: Option<PathBuf> =
+            top.and_then(|top| path.strip_prefix(top).ok()).map(|below| policy.workspace.join(below));
+        Ok(inspector.history_has(path, content)?
+            || counterpart.map_or(Ok(false), |counterpart| inspector.history_has(&counterpart, content))?)
     }
 
     /// Records a verdict on a file, and fails unless it allows.
@@ -154,6 +155,11 @@ impl Files {
         }
         if !is_read && node.is_none() {
             self.judge_new_git_directory(call, path)?;
+            let directory: &Path = path.parent().unwrap_or(path);
+            let mode = || fs::stat_at(AT_FDCWD, directory).ok().map(|stat| stat.permissions());
+            if late_exec::is_above_copy(directory, &call.session.policy.files.temp, mode) {
+                return Self::pass(call, path, access, (&late_exec::BESIDE_COPY).into());
+            }
         }
         let mut verdict: Verdict<'s> = self.verdict(call, path, node, access);
         // Programs open parent directories to sync or search them, and carry on if that fails, so this refusal is

@@ -9,6 +9,7 @@ mod closer;
 mod directories;
 mod drafts;
 mod git_directories;
+mod git_failure;
 mod install;
 mod judge;
 mod links;
@@ -21,6 +22,7 @@ mod names;
 mod open;
 mod origins;
 mod overlay;
+mod records;
 mod rename;
 mod replace;
 mod save;
@@ -66,6 +68,10 @@ pub struct Files {
     /// The masked files that have lost a name. A descriptor may still lead to one, and no path tells what it holds.
     removed_masked: Mutex<FxHashSet<FileId>>,
     checkouts: checkouts::Checkouts,
+    /// The `index.lock` of each git that was refused a file.
+    untrue_indexes: Mutex<FxHashSet<FileId>>,
+    /// The entries that have turned out to belong to this workspace's conversations.
+    recorded_entries: Mutex<FxHashSet<FileId>>,
     // The remaining fields are used only by calls that change files.
     recorder: Mutex<Recorder>,
     rebuildable: Mutex<Rebuildable>,
@@ -105,6 +111,8 @@ impl Files {
             drafts: drafts::Drafts::default(),
             versions,
             told_masked: Mutex::default(),
+            untrue_indexes: Mutex::default(),
+            recorded_entries: Mutex::default(),
             removed_masked: Mutex::default(),
             checkouts: checkouts::Checkouts::default(),
             recorder: Mutex::new(recorder),

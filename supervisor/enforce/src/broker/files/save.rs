@@ -294,7 +294,7 @@ pub(super) fn save<T>(
         let action = Action::File { path, access: Access::Write, facts: &Assume(false) };
         match call.admit_with(&action, &Verdict::about(rule, error.to_string()), &|| Some(loss.to_owned())) {
             Err(stop @ Stop::Fail(Errno::EACCES)) => {
-                super::checkouts::note_refusal(call, path, &stop);
+                super::git_failure::note_refusal(call, path, &stop);
                 return Err(errno_for(&error).into());
             }
             answered => drop(answered?),

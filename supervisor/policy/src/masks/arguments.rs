@@ -1,0 +1,72 @@
+//! Tells the words that start an MCP server from the values that are handed to it.
+//!
+//! A server cannot start if its name is masked, and nothing in the shape of a word tells a name from a password.
+
+use base::paths;
+use base::secrets::values::Doubt;
+use base::secrets::vocabulary::is_known_word;
+use bstr::ByteSlice;
+
+/// The options of launchers such as `npx`, `python` and `docker run` that can stand just before the server's name.
+const BEFORE_SERVER: [&str; 13] =
+    ["-y", "--yes", "-q", "--quiet", "-i", "-t", "-it", "--rm", "--init", "-m", "-u", "-jar", "--"];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Position {
+    /// The list is no command line.
+    Elsewhere,
+    BeforeServer,
+    AfterServer,
+}
+
+pub struct Arguments<'a> {
+    position: Position,
+    previous: &'a [u8],
+}
+
+/// The programs and subcommands that start the program which is named after them.
+const LAUNCHERS: &str = "npx bunx uvx pipx npm pnpm yarn bun deno node tsx ts-node uv poetry pipenv pixi conda mamba python \
+    ruby bundle php artisan perl java dotnet go cargo docker podman compose ddev kubectl ssh wsl wsl.exe cmd sh bash zsh fish \
+    env direnv dotenv dotenv-cli doppler op mise asdf nix supervise run exec dlx x --";
+
+fn is_launcher(word: &[u8]) -> bool {
+    let name: &[u8] = paths::base_name(word).trim_end_with(|it| it == '.' || it.is_ascii_digit());
+    LAUNCHERS.split(' ').any(|launcher| launcher.as_bytes() == name)
+}
+
+impl<'a> Arguments<'a> {
+    /// For the list under the key `name`, in a table whose `command` is `program`.
+    pub fn of(name: &str, program: Option<&[u8]>) -> Self {
+        let position: Position = match name {
+            "args" if program.is_some_and(|program| !is_launcher(program)) => Position::AfterServer,
+            "args" | "command" => Position::BeforeServer,
+            _ => Position::Elsewhere,
+        };
+        Self { position, previous: b"" }
+    }
+
+    /// Takes the next word. Returns the long option whose value it is, and what to do if it is not plainly harmless.
+    pub fn next(&mut self, word: &'a [u8]) -> (&'a str, Doubt) {
+        let previous: &str = std::mem::replace(&mut self.previous, word).to_str().unwrap_or_default();
+        let is_value: bool = previous.starts_with('-') && !previous.contains('=') && !BEFORE_SERVER.contains(&previous);
+        let option: &str = if is_value && previous.starts_with("--") { previous } else { "" };
+        let is_named: bool = word.starts_with(b"-") || word.contains(&b'=') || !option.is_empty();
+        let doubt: Doubt = match self.position {
+            Position::Elsewhere => Doubt::Show,
+            _ if is_launcher(word) => {
+                self.position = Position::BeforeServer;
+                Doubt::Show
+            }
+            _ if is_named => Doubt::Show,
+            Position::BeforeServer => {
+                if !is_value && word != b"." && !is_known_word(word) {
+                    self.position = Position::AfterServer;
+                }
+                Doubt::Show
+            }
+            Position::AfterServer if word.contains_str("mcp") || word.contains_str("server") => Doubt::ShowNames,
+            Position::AfterServer => Doubt::ShowSettings,
+        };
+        (option, doubt)
+    }
+}
