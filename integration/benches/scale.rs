@@ -20,10 +20,12 @@ for n in range(int(sys.argv[1])):
 
 /// Seconds, and the peak of resident megabytes.
 fn measure(scene: &Scene, arguments: &[&str]) -> (f64, f64) {
+    // Otherwise the kernel would write the earlier step's files out during this one.
+    scene.plain("sync -f .").ok();
     let mut command = scene.command("time");
-    command.args(["-f", "%M", "-o", "../peak", "supervise"]).args(arguments).stdout(Stdio::null());
+    command.args(["-f", "%M", "-o", "../peak"]).args(arguments).stdout(Stdio::null());
     let start: Instant = Instant::now();
-    assert!(command.status().expect("GNU time").success(), "supervise {arguments:?} fails");
+    assert!(command.status().expect("GNU time").success(), "{arguments:?} fails");
     let kibibytes: f64 = scene.read("../peak").trim().parse().expect("a number");
     (start.elapsed().as_secs_f64(), kibibytes * 1024.0 / 1e6)
 }
@@ -39,13 +41,15 @@ fn main() {
             scene.write(format!("tree/package-{}/source-file-{n}.txt", n / 100), format!("old {n}\n").repeat(50));
         }
         let before = scene.tree();
-        let session: [&str; 6] = ["--quiet", "--", "python3", "-c", CHANGE, &count.to_string()];
-        let results = [&session[..], &["diff"], &["undo"]].map(|arguments| measure(&scene, arguments));
+        let native: [&str; 4] = ["python3", "-c", CHANGE, &count.to_string()];
+        let supervised: Vec<&str> = [&["supervise", "--quiet", "--"], &native[..]].concat();
+        let [session, diff, undo] = [&supervised[..], &["supervise", "diff"], &["supervise", "undo"]]
+            .map(|arguments| measure(&scene, arguments));
         assert!(scene.tree() == before, "undo has not put everything back");
-        results
+        [measure(&scene, &native), session, diff, undo]
     });
     println!("| | time for ten times the files | peak at 20,000, MB | peak at 200,000, MB |\n|-|-|-|-|");
-    for ((name, few), many) in ["session", "diff", "undo"].into_iter().zip(few).zip(many) {
+    for ((name, few), many) in ["native", "session", "diff", "undo"].into_iter().zip(few).zip(many) {
         println!("| {name} | {:.1} | {:.0} | {:.0} |", many.0 / few.0, few.1, many.1);
         eprintln!("{name}: {:.1} s and {:.1} s", few.0, many.0);
     }

@@ -136,3 +136,11 @@ fn a_change_that_is_not_saved_is_named() {
         assert_eq!(said, "supervise: changed, and not saved for undo: .venv\n");
     });
 }
+
+#[test]
+fn a_refused_command_counts_once_however_often_the_path_has_it() {
+    each_user(|scene| {
+        let ran = scene.supervised(&[], "PATH=$PATH:$PATH; env git push -f || env git push -f");
+        ran.failed().says("2 actions refused");
+    });
+}

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use base::proc::Process;
 use enforce::Session;
 use enforce::gate::{Ruling, Waiting};
 use nix::unistd::Pid;
@@ -87,7 +88,11 @@ impl Open {
     }
 
     pub(super) fn is_abandoned(&self) -> bool {
-        let progress = self.progress.lock();
+        let mut progress = self.progress.lock();
+        // A call that a signal interrupted just before the pause cannot restart until the pause is over.
+        if self.session.pause.is_on() && Process::of(self.pid).is_some_and(|caller| !caller.is_zombie) {
+            progress.last_left = Instant::now();
+        }
         progress.waiters == 0 && progress.last_left.elapsed() > GRACE
     }
 }

@@ -35,6 +35,10 @@ pub struct Pause {
 pub struct Paused<'a>(&'a Session);
 
 impl Pause {
+    pub fn is_on(&self) -> bool {
+        *self.state.lock() != State::Running
+    }
+
     /// The tracer calls this before each wait. It returns once the session may go on.
     pub(crate) fn hold_if_wanted(&self, session: &Session) {
         let mut state = self.state.lock();

@@ -248,7 +248,17 @@ fn add_grants(profile: &mut Profile, reader: &Reader<'_>, without_caches: bool) 
     reader.grant(&mut files.state, state)?;
     files.quiet = reader.named(std::mem::take(&mut files.quiet).exact(), &granted.quiet, false)?;
     for directory in reader.variables.workspace.ancestors().skip(1) {
-        let present = granted.above.iter().map(|name| directory.join(name)).filter(|path| path.is_file());
+        // One listing costs less than a hundred lookups. A directory may allow lookups and no listing.
+        let listed: nix::Result<Vec<files::Entry>> =
+            if granted.above.is_empty() { Ok(Vec::new()) } else { files::list(directory) };
+        let is_listed = |name: &&String| {
+            name.contains('/')
+                || listed
+                    .as_ref()
+                    .map_or(true, |all| all.iter().any(|entry| paths::name(&entry.path) == name.as_bytes()))
+        };
+        let present =
+            granted.above.iter().filter(is_listed).map(|name| directory.join(name)).filter(|path| path.is_file());
         // Dotfile managers put symlinks in the home. One in another directory may come from a session or a stranger.
         let is_in_home = |link: &Path| link.parent() == Some(reader.variables.home);
         present.for_each(|path| files.read.add_tree(files::real_through(&path, &is_in_home)));

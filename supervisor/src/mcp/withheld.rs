@@ -49,3 +49,28 @@ impl Keeper {
         self.store.put(held).inspect_err(complain).is_ok()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use enforce::held::{Change, Content};
+
+    use super::*;
+
+    #[test]
+    fn a_servers_change_replaces_its_own_earlier_one_and_never_the_brokers() {
+        let directory = tempfile::tempdir().unwrap();
+        let (store, keeper) = (HeldStore(directory.path().into()), Keeper::new(HeldStore(directory.path().into())));
+        let held = |content: &str| Held {
+            path: "/w/a".into(),
+            rule: "r".into(),
+            is_locked: false,
+            is_staged: true,
+            mode: 0o644,
+            change: Change::Whole { old: None, new: Some(Content(content.into())) },
+        };
+        assert!(keeper.keep(&held("first")) && keeper.keep(&held("second")));
+        store.put(&held("the broker's")).unwrap();
+        assert!(!keeper.keep(&held("third")));
+        assert_eq!(store.list().0, [held("the broker's")]);
+    }
+}

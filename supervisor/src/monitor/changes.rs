@@ -14,9 +14,9 @@ use store::cap::had_snapshots;
 use super::diff::{Diff, Source};
 use super::{Shared, key};
 use crate::held::{self, Pending};
-use crate::snapshot::checkpoints;
 use crate::snapshot::diff::{Changes, Compared, Sides};
 use crate::snapshot::history::{Histories, Selection};
+use crate::snapshot::{checkpoints, merge};
 use crate::stage::{Landing, StageDir, StagedCopy};
 
 const MAX_FILES: usize = 5000;
@@ -68,8 +68,9 @@ fn undone(places: &Places, session: &SessionDir, from: Option<u32>) -> anyhow::R
         };
         // After a merge the file is not as it was, since it keeps what someone else wrote.
         let is_merged_away = || {
-            after.histories.outside_changes(index).next().is_some()
-                && after.sides(index).iter().all(|sides| matches!(sides, Ok([old, new]) if old == new))
+            let (histories, last) = (&after.histories, after.histories.resolve(&after.histories[index].last));
+            merge::without_session(histories, index, true)
+                .is_ok_and(|it| histories.contents.is_same(path, &it.state, &last))
         };
         after.histories.kind(index).is_none() || is_merged_away()
     })

@@ -35,6 +35,9 @@ pub fn print(
     let mut refusals: Vec<(Entry, usize)> = session.trail.refusals();
     refusals.retain(|(entry, _)| !entry.is_held());
     let mut changed: Option<Vec<String>> = changed(&changes.unwrap_or_default(), workspace, notable);
+    if let Some(lines) = changed.as_mut().filter(|_| session.trail.has_pushed()) {
+        lines[0] += "; what was pushed stays on the remote";
+    }
     match (&mut changed, unsaved(directory)) {
         (Some(lines), Some(unsaved)) => lines[0] += &format!("; {unsaved}"),
         (_, unsaved) => changed = changed.or(unsaved.map(|line| vec![line])),

@@ -10,7 +10,7 @@ mod contents;
 pub mod diff;
 mod finish;
 pub mod history;
-mod merge;
+pub mod merge;
 pub mod undo;
 pub mod verify;
 mod version1;

@@ -8,13 +8,10 @@ use std::path::{Path, PathBuf};
 use nix::errno::Errno;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
 use rustc_hash::FxHashMap;
-use sys::fs::handle_path;
+use sys::fs::{handle_path, is_local};
 
 /// A writer that never pauses must not keep us reading.
 const MAX_EVENTS: usize = 1 << 17;
-/// The `statfs` magic numbers of NFS, SMB (three), 9P, FUSE, Ceph and VirtualBox. Another machine can change these file
-/// systems without causing an inotify event.
-const REMOTE: [u32; 8] = [0x6969, 0x517b, 0xff53_4d42, 0xfe53_4d42, 0x0102_1997, 0x6573_5546, 0x00c3_6400, 0x786f_4256];
 
 /// The inotify watches on one tree. The default value watches nothing, and so always reports the whole tree.
 #[derive(Default)]
@@ -36,10 +33,9 @@ impl Watch {
         let Some(inotify) = &self.inotify else { return };
         // A write through a shared mapping shows only when the mapping ends, as a close.
         let events = On::IN_MODIFY | On::IN_ATTRIB | On::IN_CLOSE_WRITE | On::IN_MOVE | On::IN_CREATE | On::IN_DELETE;
-        let is_local =
-            nix::sys::statfs::fstatfs(directory).is_ok_and(|on| !REMOTE.contains(&(on.filesystem_type().0 as u32)));
+        // Another machine can change a remote file system without causing an event.
         match inotify.add_watch(&handle_path(directory), events) {
-            Ok(watch) if is_local => _ = self.directories.insert(watch, path.to_owned()),
+            Ok(watch) if is_local(directory) => _ = self.directories.insert(watch, path.to_owned()),
             // The directory cannot be listed either, and the watch on its parent reports when its mode changes.
             Err(Errno::EACCES) => {}
             _ => self.inotify = None,

@@ -203,6 +203,14 @@ pub fn has_writer(file: impl AsFd) -> Option<bool> {
     }
 }
 
+/// Whether `file` is on a file system that only this kernel changes.
+pub fn is_local(file: impl AsFd) -> bool {
+    /// The magic numbers of NFS, SMB (three), 9P, FUSE, Ceph and VirtualBox.
+    const REMOTE: [u32; 8] =
+        [0x6969, 0x517b, 0xff53_4d42, 0xfe53_4d42, 0x0102_1997, 0x6573_5546, 0x00c3_6400, 0x786f_4256];
+    nix::sys::statfs::fstatfs(file).is_ok_and(|on| !REMOTE.contains(&(on.filesystem_type().0 as u32)))
+}
+
 /// Gives `to` the content of `from` without copying it, on a file system that can share blocks between files.
 pub fn reflink(from: impl AsFd, to: impl AsFd) -> nix::Result<()> {
     // SAFETY: FICLONE takes a descriptor by value.

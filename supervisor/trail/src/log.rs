@@ -56,6 +56,7 @@ struct Written {
     /// Whether the last write failed. Repeats are then not counted, because the count might never be written either.
     is_failing: bool,
     unrecorded: u64,
+    has_pushed: bool,
     has_ended: bool,
 }
 
@@ -109,6 +110,7 @@ impl Trail {
             failure: None,
             is_failing: false,
             unrecorded: 0,
+            has_pushed: false,
             has_ended: false,
         };
         let (written, logs_reads) = (Arc::new(Mutex::new(written)), config.log_reads);
@@ -229,6 +231,11 @@ impl Trail {
         self.written.lock().refusals.clone()
     }
 
+    /// Whether a push to a remote was allowed.
+    pub fn has_pushed(&self) -> bool {
+        self.written.lock().has_pushed
+    }
+
     /// Why an event could not be written, if that ever happened.
     pub fn failure(&self) -> Option<String> {
         self.written.lock().failure.clone()
@@ -258,6 +265,7 @@ impl Written {
             let cap = ByteSize(self.max_size);
             return Err(io::Error::other(format!("it has reached `audit.max_session_size`, which is {cap}")));
         }
+        self.has_pushed |= entry.action == "push" && entry.refusal.is_none();
         if !self.is_failing && self.repeats.absorbs(&entry) {
             return Ok(());
         }
@@ -319,7 +327,12 @@ impl Written {
         let has_room =
             self.refusals.len() < MAX_REFUSALS || !self.refusals.iter().any(|(known, _)| known.rule == entry.rule);
         match self.refusals.iter_mut().find(|(known, _)| known.is_like(entry)) {
-            Some((_, count)) => *count += 1,
+            Some((known, count)) => {
+                // `execvp` goes on to each further directory of the `PATH`, which is still one command.
+                let is_same_search: bool = entry.action == "exec" && known.pid == entry.pid;
+                *count += usize::from(!is_same_search);
+                known.pid = entry.pid;
+            }
             None if has_room => self.refusals.push((entry.clone(), 1)),
             None => {}
         }

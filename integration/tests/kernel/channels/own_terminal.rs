@@ -100,6 +100,22 @@ fn a_question_is_laid_out_again_when_the_terminal_gets_narrower() {
 }
 
 #[test]
+fn a_question_outlasts_the_timer_of_the_program_that_waits() {
+    let scene = Scene::new(users()[0]);
+    scene.write(".env", "API_KEY=Hidden1\n");
+    let timed =
+        "from signal import *\nsignal(SIGALRM, lambda *_: None); setitimer(ITIMER_REAL, 0.1, 0.1)\nopen('.env', 'a')";
+    scene.write("timed.py", timed);
+    let terminal = start(&scene, "python3 timed.py");
+    terminal.wait_for("[Deny]");
+    let id = scene.question()["id"].as_str().unwrap().to_owned();
+    // A question that has lost its caller is withdrawn after one second.
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    scene.cli(&["approve", &id]).ok();
+    terminal.wait_for("ended with 0");
+}
+
+#[test]
 fn another_channel_or_a_signal_ends_the_pause() {
     let scene = Scene::new(users()[0]);
     let terminal = start(&scene, "echo $PPID > supervisor; rm -r src; echo went-on; npm publish");

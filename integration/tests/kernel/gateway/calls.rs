@@ -139,5 +139,7 @@ fn the_printed_configuration_works_from_any_folder() {
         command.args(server["args"].as_array().unwrap().iter().map(|word| word.as_str().unwrap())).current_dir("/");
         assert_eq!(Client::open(command).python(&format!("open({:?}).read()", scene.work.join("a.txt"))), r#""here""#);
         scene.cli(&["mcp", "--print-config", "codex", "--", "npx", "-y", "@a/b@1.2"]).ok().says("[mcp_servers.b]");
+        let remote = ["mcp", "--print-config", "--url", "https://a.example/mcp", "--header", "X-Api-Key: ${KEY}"];
+        scene.cli(&remote).ok().says(r#""KEY": "${KEY}""#);
     });
 }

@@ -46,6 +46,19 @@ fn a_gateway_in_a_session_is_no_refusal_and_uses_its_trail_and_its_channels() {
 }
 
 #[test]
+fn a_lasting_answer_holds_only_for_the_name_that_the_question_showed() {
+    each_user(|scene| {
+        scene.configure("[[tool_rule]]\nid = 'ask'\nverdict = 'review'\ntool = 'echo'");
+        let call = |name: &str| talk(scene, json!([["echo", {}]]), &format!("supervise mcp --name {name} -- {SERVER}"));
+        let running = scene.attended(&mut scene.session(&[], &call("toy")));
+        scene.cli(&["approve", "--always", scene.question()["id"].as_str().unwrap()]).ok();
+        running.finish().ok().prints("{}\n");
+        scene.supervised(&[], &call("toy")).ok().prints("{}\n");
+        scene.supervised(&[], &call("production")).ok().says("by rule ask");
+    });
+}
+
+#[test]
 fn a_gateways_own_rules_tighten_under_a_rule_that_shows_them_as_its_report() {
     each_user(|scene| {
         scene.write(
@@ -84,8 +97,13 @@ fn tool_rules_hold_for_the_servers_of_an_unchanged_mcp_json() {
         let said = scene.supervised(&[], &script).ok().stdout;
         assert!(said.contains("by rule no-drop") && said.ends_with(native), "{said}");
         assert_eq!(calls_in_trail(scene)[0], "db: drop {} block no-drop");
-        scene.write(".mcp.json", "{ cut");
+        scene.write(".mcp.json", "{}");
+        scene.write("given.json", "{ cut");
         scene.configure(BLOCK);
+        scene.write("client", &script);
+        scene.supervised(&[], &script).ok().prints(&format!("{{}}\n{native}"));
+        scene.cli(&["--", "bash", "client", "--mcp-config", "given.json"]).ok().says("by rule no-drop");
+        scene.write(".mcp.json", "{ cut");
         scene.supervised(&[], &script).ok().says("by rule no-drop");
         assert_eq!(scene.refusals(), ["no-drop"]);
     });

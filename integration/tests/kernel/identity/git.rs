@@ -24,6 +24,16 @@ fn as_user(forge: &Forge, scene: &Scene, script: &str) -> Ran {
 }
 
 #[test]
+fn the_summary_does_not_promise_to_undo_a_push() {
+    let Some(forge) = Forge::start() else { return };
+    let scene = Scene::new(users()[0]);
+    forge.clone_into(&scene, HTTPS);
+    let ran = as_user(&forge, &scene, &format!("git switch -qc topic; {COMMIT} one")).ok();
+    assert!(!ran.stderr.contains("pushed"), "{ran}");
+    as_user(&forge, &scene, "git push -qu origin topic").ok().says("what was pushed stays on the remote");
+}
+
+#[test]
 fn a_branch_is_fetched_and_pushed_and_the_login_is_never_seen() {
     each_transport(|forge, scene| {
         let work = format!(

@@ -305,7 +305,11 @@ fn a_cherry_pick_that_was_refused_a_file_keeps_its_commit() {
             touch n; git add n; git commit -qm next; git switch -q main";
         scene.plain(&format!("{TRACKED}; {branches}")).ok();
         scene.supervised(&[], "git cherry-pick ..b").failed().says("git-checkout");
-        scene.plain("git cherry-pick --continue >&2; git log -3 --format=%s").ok().prints("next\nlast\nfirst\n");
+        for way in ["--continue", "--skip"] {
+            scene.plain(&format!("git cherry-pick {way}")).failed().says("use --abort");
+        }
+        let again = "git cherry-pick --abort; git cherry-pick ..b >&2; git log -3 --format=%s";
+        scene.plain(again).ok().prints("next\nlast\nfirst\n");
     });
 }
 

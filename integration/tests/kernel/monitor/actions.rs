@@ -177,3 +177,16 @@ fn only_what_was_shown_in_full_is_done() {
         assert_eq!(scene.read("file"), "mine\n");
     });
 }
+
+#[test]
+fn a_merged_file_stays_undone_when_the_user_goes_on_editing_it() {
+    let scene = Scene::new(users()[0]);
+    scene.plain("seq 30 > a").ok();
+    scene.supervised(&[], "sed -i 1s/.*/agent/ a").ok();
+    let id = scene.events()[0]["session"].as_str().unwrap().to_owned();
+    scene.plain("echo mine >> a").ok();
+    let monitor = Monitor::start(&scene);
+    assert_eq!(monitor.get(&format!("changes/{id}"))["files"][0]["mark"], serde_json::Value::Null);
+    scene.plain("supervise undo; echo more >> a").ok();
+    assert_eq!(monitor.get(&format!("changes/{id}"))["files"][0]["mark"], "undone");
+}

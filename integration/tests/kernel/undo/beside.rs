@@ -281,6 +281,34 @@ fn the_bytes_of_a_writer_that_still_holds_a_deleted_file_come_back() {
 }
 
 #[test]
+fn a_reader_outside_does_not_make_a_deleted_file_shared() {
+    each_user(|scene| {
+        scene.plain(FILES).ok();
+        let before = scene.tree();
+        let _reader = std::fs::File::open(scene.work.join("src/a")).unwrap();
+        scene.supervised(&[], "exec 3>> src/a; echo agent >&3; rm src/a").ok();
+        scene.cli(&["undo"]).ok();
+        assert_eq!(scene.tree(), before);
+    });
+}
+
+#[test]
+fn the_users_bytes_come_back_when_the_session_puts_another_file_in_the_place_of_a_shared_one() {
+    for replace in ["echo new > t; mv t src/a", "rm src/a; echo new > src/a"] {
+        each_user(|scene| {
+            scene.plain(FILES).ok();
+            let mut agent = Actor::start(scene);
+            agent.does("exec 3>> src/a; echo agent >&3");
+            scene.plain("echo mine >> src/a").ok();
+            agent.does(replace);
+            agent.end();
+            scene.cli(&["undo"]).exits(1).says("src/a");
+            assert_eq!(words(scene, "src/a"), "agent mine");
+        });
+    }
+}
+
+#[test]
 fn a_file_that_the_session_also_reads_is_still_its_own_when_it_deletes_it() {
     each_user(|scene| {
         scene.plain(FILES).ok();

@@ -60,7 +60,9 @@ fn until(call: &Call<'_>, is_done: impl Fn() -> bool, restarts_on_any_signal: bo
     while !is_done() {
         let Some(errno) = reason_to_cancel(call, &mut shared_ticks) else { continue };
         let is_meant: bool = Status::of(call.tid()).is_none_or(|status| status.is_told_to_end());
-        if is_meant || restarts_on_any_signal && errno == ERESTARTSYS || call.confirm().is_err() {
+        // In a paused session neither the handler nor the restart could run, and a question would lose its caller.
+        let restarts: bool = restarts_on_any_signal && errno == ERESTARTSYS && !call.session.pause.is_on();
+        if is_meant || restarts || call.confirm().is_err() {
             call.session.tasks.write().set_cancelled(call.tid(), is_meant && errno == ERESTARTSYS);
             return Err(errno);
         }

@@ -10,4 +10,5 @@ pub mod mirror;
 pub mod programs;
 pub mod registry;
 pub mod rollout;
+pub mod rules;
 pub mod stage;

@@ -69,7 +69,9 @@ impl fmt::Display for Reason {
             Self::Conflict(Conflict::Lines(_)) => "whose same lines were changed outside the session",
             Self::Conflict(Conflict::Removed) => "which was removed or moved outside the session",
             Self::Conflict(Conflict::Whole) => "which was changed outside the session",
-            Self::PartlyRestored => "by bringing it back as someone else last left it before the session deleted it",
+            Self::PartlyRestored => {
+                "by bringing it back as someone else last left it before the session deleted or replaced it"
+            }
             Self::Gone => "wherever it is now; the session made it, and it was moved or removed outside the session",
             Self::OpenForWriting => "which a running process has open for writing; stop that, and undo again",
             Self::HoldsMore => "which holds files that are not the session's",

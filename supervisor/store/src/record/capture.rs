@@ -120,6 +120,7 @@ pub(super) fn start(log: Arc<Mutex<Log>>, members: Members) -> io::Result<()> {
             log.record_unshared();
             let closed = log.writers.files.values().filter(|file| file.seems_closed() || file.names.is_empty());
             limit = closed.map(|file| file.due.saturating_duration_since(Instant::now())).min();
+            limit = limit.into_iter().chain(log.writers.awaits_removed().then_some(LATER)).min();
             log.writers.is_unattended = limit.is_none_or(|limit| limit > LATER);
         }
     };
@@ -163,13 +164,11 @@ pub(super) fn settle_all(log: &Mutex<Log>) {
             holders = Some(Holders { session: FxHashSet::default(), ..Holders::find(Vec::new(), true) });
         }
     }
-    // The broker's own handle of a removed file is closed a moment after the removal.
-    let start: Instant = Instant::now();
-    while log.writers.has_removed() && start.elapsed() < MUCH_LATER {
-        MutexGuard::unlocked(&mut log, || std::thread::sleep(GATHER));
-        log.writers.read_events();
-    }
     log.record_unshared();
+    while log.writers.awaits_removed() {
+        MutexGuard::unlocked(&mut log, || std::thread::sleep(GATHER));
+        log.record_unshared();
+    }
 }
 
 /// Reads a large file with the lock released.

@@ -66,7 +66,7 @@ impl Log {
 
     /// Takes back the doubt about the removed files that have turned out to have had no other writer.
     pub(super) fn record_unshared(&mut self) {
-        for id in std::mem::take(&mut self.writers.unshared) {
+        for id in self.writers.take_unshared() {
             // Without the line, undo brings the file back and says that it cannot tell whose it is.
             self.write(&Line::Unshared { file: id.0 }).log_error();
         }

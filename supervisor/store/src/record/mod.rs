@@ -11,6 +11,7 @@ mod lineage;
 mod pack;
 mod rebuildable;
 mod remnant;
+mod removed;
 mod space;
 mod syncer;
 mod transaction;

@@ -14,6 +14,7 @@ use parking_lot::{ArcMutexGuard, RawMutex};
 use sys::fs;
 use sys::fs::{FileId, Stat};
 
+use super::capture::open_at;
 use super::follow::has_writer;
 use super::large::{LargeCopy, Progress};
 use super::lineage::{Content, Note};
@@ -185,7 +186,7 @@ pub struct Transaction {
     /// The modes that the operation gives to files that are still being written.
     modes: Vec<(WatchId, u16)>,
     /// The files that the operation removes while they may have a writer that is not known yet.
-    in_doubt: Vec<(WatchId, PathBuf)>,
+    in_doubt: Vec<(WatchId, PathBuf, Option<File>)>,
     renamed: Option<(PathBuf, u64)>,
     /// It has saved content that is not the session's own.
     needs_sync: bool,
@@ -269,7 +270,7 @@ impl Transaction {
             return Ok(());
         }
         known.watch = None;
-        self.in_doubt.extend(in_doubt.map(|id| (id, path.to_owned())));
+        self.in_doubt.extend(in_doubt.map(|id| (id, path.to_owned(), open_at(path).ok().map(|(file, _)| file))));
         let after: Option<State> = Some(State::File(own));
         let line: Line = Line::Close { path: path.to_owned(), after, shared, file: in_doubt.map(|id| id.0) };
         line.write_to(&mut self.lines).map_err(Unsaved::Record)
@@ -646,8 +647,8 @@ impl Transaction {
         for (key, note) in self.notes.drain(..) {
             self.log.lineages.accept(key, note);
         }
-        for (id, path) in self.in_doubt.drain(..) {
-            self.log.writers.follow_removed(id, &path);
+        for (id, path, handle) in self.in_doubt.drain(..) {
+            self.log.writers.follow_removed(id, &path, handle);
         }
         self.log.adopt(std::mem::take(&mut self.planned), writer);
         Ok(result)
@@ -657,7 +658,7 @@ impl Transaction {
 impl Drop for Transaction {
     /// The broker may have read the event that the capturing thread was waiting for.
     fn drop(&mut self) {
-        if !self.log.writers.files.is_empty() || !self.log.writers.unshared.is_empty() {
+        if !self.log.writers.files.is_empty() || self.log.writers.awaits_removed() {
             self.log.writers.wake();
         }
     }

@@ -3,6 +3,7 @@
 //! The broker makes every open of the session's, and inotify tells of every close, whoever's. So the session has
 //! finished with a file when the two counts meet, and one close more means that someone else wrote it as well.
 
+use std::fs::File;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -20,6 +21,7 @@ use sys::fs::{self, Stat};
 
 use super::large::LargeCopy;
 use super::remnant::Remnant;
+use super::removed::Removed;
 use crate::SMALL_SIZE;
 use crate::state::FileState;
 
@@ -129,15 +131,6 @@ impl Written {
     }
 }
 
-/// A file that was [in doubt](Written::is_in_doubt) when it lost its last name. Once the kernel has freed it, everyone has
-/// closed it, and the count of closes tells whether it had another writer.
-struct Removed {
-    id: WatchId,
-    directory: PathBuf,
-    /// How many more closes the session's own opens explain.
-    own_closes: i64,
-}
-
 pub struct Events {
     inotify: nix::Result<Inotify>,
     /// For what the broker has found out while the capturing thread slept.
@@ -163,8 +156,6 @@ pub struct Writers {
     by_descriptor: FxHashMap<WatchDescriptor, WatchId>,
     directories: FxHashMap<PathBuf, WatchDescriptor>,
     removed: FxHashMap<WatchDescriptor, Removed>,
-    /// The removed files that have turned out to be the session's alone.
-    pub unshared: Vec<WatchId>,
     next_id: u32,
     /// The capturing thread sleeps with no limit.
     pub is_unattended: bool,
@@ -289,18 +280,31 @@ impl Writers {
         self.files.entry(id).and_modify(|file| file.is_shared |= file.descriptor != watched);
     }
 
-    /// The file has lost its last name, which was `path`. Its closes are counted until it is freed.
-    pub fn follow_removed(&mut self, id: WatchId, path: &Path) {
+    /// The file has lost its last name, which was `path`. Its closes are counted until it is known who wrote it.
+    pub fn follow_removed(&mut self, id: WatchId, path: &Path, handle: Option<File>) {
         let Some(file) = self.files.remove(&id) else { return };
         let Some(descriptor) = file.descriptor else { return };
         self.by_descriptor.remove(&descriptor);
         let own_closes: i64 = i64::from(file.opens) - i64::from(file.closes);
-        self.removed
-            .insert(descriptor, Removed { id, directory: path.parent().unwrap_or(path).to_owned(), own_closes });
+        self.removed.insert(descriptor, Removed::new(id, path, own_closes, handle));
     }
 
-    pub fn has_removed(&self) -> bool {
-        !self.removed.is_empty()
+    /// Whether the session has closed a removed file of which it is not known yet whether it had another writer.
+    pub fn awaits_removed(&self) -> bool {
+        self.removed.values().any(Removed::is_due)
+    }
+
+    /// Returns the removed files that have turned out to be the session's alone.
+    pub fn take_unshared(&mut self) -> Vec<WatchId> {
+        if self.removed.is_empty() {
+            return Vec::new();
+        }
+        // The order matters. Whoever wrote the file has either still got it open, or has closed it before the events are read.
+        self.removed.values_mut().for_each(Removed::look_for_writer);
+        self.read_events();
+        let decided: Vec<_> = self.removed.extract_if(|_, file| file.is_unshared().is_some()).collect();
+        decided.iter().for_each(|(descriptor, _)| self.remove_watch(*descriptor));
+        decided.iter().filter(|(_, file)| file.is_unshared() == Some(true)).map(|(_, file)| file.id).collect()
     }
 
     pub fn remove(&mut self, id: WatchId) -> Option<Written> {
@@ -322,11 +326,7 @@ impl Writers {
                     self.lose_count();
                 }
                 if let Some(file) = self.removed.get_mut(&event.wd) {
-                    file.own_closes -= i64::from(event.mask.contains(AddWatchFlags::IN_CLOSE_WRITE));
-                    if event.mask.contains(AddWatchFlags::IN_IGNORED) {
-                        self.unshared.extend((file.own_closes == 0).then_some(file.id));
-                        self.removed.remove(&event.wd);
-                    }
+                    file.note(event.mask);
                 }
                 let Some(file) = self.by_descriptor.get(&event.wd).and_then(|id| self.files.get_mut(id)) else {
                     continue;

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use base::logging::LogError;
 use base::repository::Layout;
 use base::text;
-use bstr::ByteSlice;
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
 use policy::files::Access;
@@ -20,6 +19,9 @@ use crate::broker::resolve::{Location, Node};
 use crate::broker::{Outcome, Stop};
 use crate::gate::Permit;
 
+/// Git prints the line that it cannot parse.
+const BLOCKED: &[u8] = b" supervise-refused-a-file so this cannot go on; use --abort, and start again\n";
+
 impl Files {
     /// A git that cannot write its index fails by itself, and a rebase then tries the step again. Any other is ended.
     pub fn fail_git_if_refused(&self, call: &Call<'_>) {
@@ -32,12 +34,12 @@ impl Files {
         if lock.as_ref().is_some_and(|lock| !self.untrue_indexes.lock().insert(lock.stat.id)) {
             return self.tell(call, || vec![why + "\n"]);
         }
-        let is_repeated: bool = directory.is_none_or(|it| self.repeat_pick(call, &it).is_ok());
+        let is_safe: bool = directory.is_none_or(|it| self.block_picks(call, &it).is_ok());
         self.end_call(call);
         let failed: String = format!(
             "supervise: git fails, since it could not change {}; `git status` shows how far it got{}\n",
             text::relative(&path, &call.session.policy.files.workspace),
-            if is_repeated { "" } else { ", and `--continue` would skip this commit" }
+            if is_safe { "" } else { ", and `--continue` would skip this commit" }
         );
         self.tell(call, || vec![why + "\n", failed]);
         if lock.is_none() && call.confirm().is_ok() {
@@ -46,8 +48,9 @@ impl Files {
         }
     }
 
-    /// `git cherry-pick --continue` takes the first of the remaining steps for done, so that step is listed twice.
-    fn repeat_pick(&self, call: &Call<'_>, git_directory: &Path) -> Outcome<()> {
+    /// `git cherry-pick --continue` would take the failed step for done, and drop its commit without a word. So the list of
+    /// steps gets a first line at which git stops with an error, and only `--abort` and `--quit` are left.
+    fn block_picks(&self, call: &Call<'_>, git_directory: &Path) -> Outcome<()> {
         let names: &[Vec<u8>] = &call.caller.image.names;
         let path: PathBuf = git_directory.join("sequencer/todo");
         if !names.iter().any(|name| name == b"git-cherry-pick" || name == b"git-revert") || !path.exists() {
@@ -59,12 +62,13 @@ impl Files {
         let node: Node = location.node()?.filter(|node| node.stat.is_file()).ok_or(Errno::ENOENT)?;
         drop(self.judge_file(call, &node, Access::Read)?);
         let steps: Vec<u8> = self.content(&node, MAX_SIZE)?;
-        let repeated: Vec<u8> = [steps.lines_with_terminator().next().unwrap_or_default(), &steps].concat();
-        // No step is new, so the content needs no verdict.
+        let verb: &[u8] = if steps.starts_with(b"revert") { b"revert" } else { b"pick" };
+        let blocked: Vec<u8> = [verb, BLOCKED, &steps].concat();
+        // The new line runs nothing, so the content needs no verdict.
         let prepared: Prepared = self.prepare(call, &path, Some(&node), Access::ONLY_THE_NAME)?;
         let mode: u32 = node.stat.permissions();
         let install = move || {
-            let copy = replace::write_copy(&location, base::random::draft_name(), &repeated, mode)?;
+            let copy = replace::write_copy(&location, base::random::draft_name(), &blocked, mode)?;
             replace::install(&location, copy, None)
         };
         let effect = |permit: &Permit| {
