@@ -16,23 +16,26 @@ const SHORT_SECRET_WORDS: &str = "PAT PIN OTP SIG SIGNATURE";
 const SECRET_URLS: &str = "WEBHOOK DSN";
 /// A name that ends in one of these is not that of a secret, even if its value looks random.
 const PLAIN_ENDINGS: &str = "ID SHA COMMIT REF BRANCH TAG SLUG NAME VERSION HOST USER OWNER ACTOR REGION PROFILE PROJECT \
-    BUCKET JOB TYPE MODE METHOD MECHANISM HELPER MODEL ASKPASS SIGNINGKEY HOTKEY AUTHSOURCE";
+    BUCKET JOB TYPE MODE METHOD MECHANISM HELPER MODEL ASKPASS SIGNINGKEY HOTKEY AUTHSOURCE ALIAS SAMESITE";
 /// With one of these endings too, a value of ordinary words is plainly harmless.
 const SETTING_ENDINGS: &str = "ENV ENVIRONMENT STAGE LEVEL LOG DEBUG TITLE LABEL MESSAGE GREETING DESCRIPTION LANG LANGUAGE \
     LOCALE TZ ZONE DOMAIN ORIGIN ORIGINS HOSTS ADDR ADDRESS EMAIL FROM DIR PATH FILE ROOT PREFIX DRIVER ADAPTER DIALECT \
     ENGINE BACKEND PROVIDER CONNECTION CHANNEL DATABASE DB SCHEMA TABLE QUEUE FORMAT ALGORITHM THEME MODULE APP OPTIONS FLAGS \
     STORE DISK CHARSET COLLATION ENCODING BROKERS SERVER SERVERS MAILER CURRENCY COUNTRY STRATEGY SCOPE SCOPES INDEX TOPIC \
-    VENDOR ENDPOINT EXPORTER POOL PROFILES ACTIVE WORKSPACE RUNTIME ORGANIZATION ORG TENANT PREFERENCE CLIENT";
+    VENDOR ENDPOINT EXPORTER POOL PROFILES ACTIVE WORKSPACE RUNTIME ORGANIZATION ORG TENANT PREFERENCE CLIENT \
+    DOMAINS SERVICE REALM IMAGE ALLOW_HEADERS";
 /// The same for the settings of shells and build tools, whose values can have any form.
 const TOOL_ENDINGS: &str = "PS1 PS2 PS3 PS4 PROMPT COMMAND CMD OPTS ARGS TERM EDITOR VISUAL PAGER BROWSER SHELL COLOR COLORS STYLE \
     HISTCONTROL HISTIGNORE LC_ALL LC_CTYPE LC_COLLATE LC_TIME TOOLCHAIN TARGET PLATFORM ARCH GOOS CC CXX GENERATOR WRAPPER \
     LAUNCHER LINKER PYTHON HOME PROXY TAGS CONTEXT NAMESPACE DESKTOP TTY TRANSPORT OUTPUT CONF PROTOCOLS PROTOCOL \
     MIRROROF POLICY LAYOUT GROUP JDK LICENSE PATTERN RESOLUTION AUTHOR SPEC PACKAGE PACKAGES FOLDER FEATURES \
-    TOOLS TOOLSETS GOPRIVATE GONOSUMDB ARCHITECTURES ARCH_LIST FEATURE DEPRECATED LIBC OMIT TUNABLES MISSING EXISTS";
+    TOOLS TOOLSETS GOPRIVATE GONOSUMDB ARCHITECTURES ARCH_LIST FEATURE DEPRECATED LIBC OMIT TUNABLES MISSING EXISTS \
+    FMT WORDCHARS RUBYOPT BINARY EXCLUDE LIMITS BEHAVIOR PRERELEASE REGEX PATTERNS ACCEPT BLOCK_SIZE MAPPINGS";
 /// The starts of the variables of common tools.
 const TOOL_STARTS: &str = "LC_ LESS HIST XDG_ DEBIAN_ PIP_ UV_ PYTHON PYTORCH_ CUDA_ CONDA_ PYENV_ NODE_ NVM_ CARGO_ RUST \
     CGO_ GOEXPERIMENT CMAKE_ JAVA_ GRADLE_ MAVEN_ DOTNET_ HOMEBREW_ FZF_ BAT_ ZSH_ GTK_ QT_ OMP_ TF_CPP_ \
     org.gradle. kotlin. android.";
+const UNITS: &str = "SEC MIN HOUR HOURS DAY DAYS KIB MIB GIB";
 const SWITCHES: &str = "TRUE FALSE YES NO ON OFF NULL NONE 0 1 BASIC BEARER";
 /// The words that may stand before a token in an `Authorization` header.
 const SCHEMES: &str = "BEARER BASIC TOKEN";
@@ -100,7 +103,7 @@ fn looks_random(value: &[u8]) -> bool {
         |part: &[u8]| part.windows(2).filter(|pair| pair[0].is_ascii_digit() != pair[1].is_ascii_digit()).count() >= 3;
     value.len() >= 16
         && value.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-_+=".contains(byte))
-        && value.split(|byte| b"-_".contains(byte)).any(is_mixed)
+        && value.split(|byte| b"-_".contains(byte)).any(|part| is_mixed(part) && !is_known_word(part))
 }
 
 fn is_path(name: &str, value: &[u8]) -> bool {
@@ -136,7 +139,9 @@ fn is_reference(value: &[u8]) -> bool {
 fn is_number(value: &[u8]) -> bool {
     let number: &[u8] = value.trim_end_with(|it| it.is_ascii_alphabetic());
     let is_short = |part: &[u8]| (1..=7).contains(&part.len()) && part.iter().all(u8::is_ascii_digit);
-    value.len() - number.len() <= 2 && number.len() <= 21 && number.split(|byte| b".:,".contains(byte)).all(is_short)
+    (value.len() - number.len() <= 2 || !number.is_empty() && is_one_of(UNITS, &value[number.len()..]))
+        && number.len() <= 21
+        && number.split(|byte| b".:,".contains(byte)).all(is_short)
 }
 
 fn names_setting(name: &str) -> bool {
@@ -192,7 +197,7 @@ fn has_form_of_setting(value: &[u8]) -> bool {
 }
 
 fn is_plainly_harmless(name: &str, value: &[u8]) -> bool {
-    let is_ordinary = |word: &[u8]| word.len() <= 24 && !looks_random(word);
+    let is_ordinary = |word: &[u8]| word.len() <= 24 && word.find_byteset("=;").is_none() && !looks_random(word);
     let is_host =
         |text: &[u8]| text.iter().all(|it| it.is_ascii_lowercase() || it.is_ascii_digit() || b".-".contains(it));
     let is_address = |one: &[u8]| {
@@ -231,9 +236,31 @@ fn parts_after_scheme(name: &str, value: &[u8], doubt: Doubt) -> Vec<Range<usize
     {
         Some(at) if !value.iter().any(u8::is_ascii_whitespace) => in_url(name, value, at + 3, doubt),
         _ if is_reference(value) => in_text(value),
+        // `AUTH_DRIVER=session` chooses how a secret is used, and is none itself.
+        _ if is_known_word(value)
+            && !words(name).next_back().is_some_and(is_secret_word)
+            && !value[0].is_ascii_uppercase() =>
+        {
+            Vec::new()
+        }
         _ if seems_secret(name, value) || doubt.hides(name, value) => std::iter::once(0..value.len()).collect(),
+        _ if doubt != Doubt::Show => in_text(value).into_iter().chain(passwords_in_logins(name, value)).collect(),
         _ => in_text(value),
     }
+}
+
+/// The passwords in words such as `user:password@host`. Under some names, `user/password@host` and `user:password` count too.
+fn passwords_in_logins(name: &str, value: &[u8]) -> Vec<Range<usize>> {
+    let signs: &str = if ends_in("CONN CONNECTION DB DATABASE", name) { ":/" } else { ":" };
+    let password = |word: Range<usize>| {
+        let text: &[u8] = &value[word.clone()];
+        let end: usize = text.rfind_byte(b'@').or(ends_in("USER USERNAME", name).then_some(text.len()))?;
+        let start: usize = text[..end].find_byteset(signs)? + 1;
+        let is_login: bool =
+            !text.contains_str("://") && !is_number(&text[start..end]) && !is_reference(&text[start..end]);
+        is_login.then_some(word.start + start..word.start + end)
+    };
+    pieces(value, 0..value.len(), b" \t").filter_map(password).collect()
 }
 
 pub fn shifted(ranges: Vec<Range<usize>>, by: usize) -> impl Iterator<Item = Range<usize>> {
@@ -275,8 +302,9 @@ fn in_url(name: &str, url: &[u8], start: usize, doubt: Doubt) -> Vec<Range<usize
     let login: Range<usize> = start..host.start.saturating_sub(1).max(start);
     let colon: Option<usize> = url[login.clone()].find_byte(b':').map(|at| start + at);
     let user: Range<usize> = start..colon.unwrap_or(login.end);
-    let is_token: bool =
-        user.len() >= 20 || looks_random(&url[user.clone()]) || colon.is_none() && names_secret_url(name);
+    // A package index takes a token as the user's name.
+    let may_be_token: bool = names_secret_url(name) || doubt != Doubt::Show && url.starts_with(b"http");
+    let is_token: bool = user.len() >= 20 || looks_random(&url[user.clone()]) || colon.is_none() && may_be_token;
     let mut found: Vec<Range<usize>> = colon.map(|colon| colon + 1..login.end).into_iter().collect();
     found.extend(is_token.then_some(user));
     let is_capability = |piece: &Range<usize>| {

@@ -10,8 +10,10 @@ use super::{Found, site_of};
 
 const LINE_ENDS: &str = "\r\n";
 /// The short options with which people put a password into an alias. Nothing in their names gives that away.
-const PASSWORD_OPTIONS: [(&str, &str); 5] =
-    [("mysql", " -p"), ("mariadb", " -p"), ("sshpass", " -p "), ("redis-cli", " -a "), ("curl", " -u ")];
+const PASSWORD_OPTIONS: [(&str, &str); 6] =
+    [("mysql", "-p"), ("mariadb", "-p"), ("sshpass", "-p "), ("redis-cli", "-a "), ("curl", "-u "), ("sqlcmd", "-P ")];
+/// In these sections of git's, a key such as `keys` says nothing of its value.
+const FREE_SECTIONS: [&str; 3] = ["alias", "trailer", "pretty"];
 const MAX_NAME: usize = 200;
 
 fn is_name_byte(byte: u8) -> bool {
@@ -121,7 +123,9 @@ pub fn assignments(text: &[u8], start: usize, doubt: Doubt) -> Vec<Found> {
         let name: &str = text[first..at].to_str().ok().filter(|name| name.len() <= MAX_NAME).unwrap_or_default();
         let is_secret = || values::is_secret_name(name);
         let (skipped, doubt): (usize, Doubt) = match text[at..] {
-            [b'=', ..] if name.bytes().any(|byte| byte.is_ascii_lowercase()) => (1, Doubt::Show),
+            [b'=', ..] if name.bytes().any(|byte| byte.is_ascii_lowercase()) && !name.ends_with("_proxy") => {
+                (1, Doubt::Show)
+            }
             [b'=', ..] => (1, doubt),
             [b' ', b'=', b' ', ..] if !text[..first].ends_with(b"$") && is_secret() => (3, Doubt::Show),
             [b'"', b':', b' ', ..] if is_secret() => (3, Doubt::Show),
@@ -188,11 +192,17 @@ fn word_at(text: &[u8], start: usize) -> Option<Range<usize>> {
 
 pub fn shell(text: &[u8], doubt: Doubt) -> Vec<Found> {
     let mut found: Vec<Found> = assignments(text, 0, doubt);
+    // The program may be named only by the variable that has its options, as in `MYSQL_OPTS`.
+    let lower_case: Vec<u8> = text.to_ascii_lowercase();
     for (program, option) in PASSWORD_OPTIONS {
         let mut done: usize = 0;
-        while let Some(start) = text[done..].find(program).map(|at| done + at) {
+        while let Some(start) = lower_case[done..].find(program).map(|at| done + at) {
             done = until(text, start, LINE_ENDS);
-            let word = text[start..done].find(option).and_then(|at| word_at(&text[..done], start + at + option.len()));
+            let starts_word = |at: &usize| b" \"'".contains(&text[start + at - 1]);
+            let word = text[start..done]
+                .find_iter(option)
+                .find(starts_word)
+                .and_then(|at| word_at(&text[..done], start + at + option.len()));
             let password =
                 |word: Range<usize>| word.start + text[word.clone()].find_byte(b':').map_or(0, |at| at + 1)..word.end;
             let literal = word
@@ -212,7 +222,7 @@ pub fn shell(text: &[u8], doubt: Doubt) -> Vec<Found> {
 
 /// In the `known_sections`, a value is masked only if its name or its shape suggests a secret.
 pub fn ini(text: &[u8], known_sections: &str) -> Vec<Found> {
-    let mut doubt: Doubt = Doubt::ShowSettings;
+    let (mut doubt, mut has_free_names): (Doubt, bool) = (Doubt::ShowSettings, false);
     let (mut found, mut at): (Vec<Found>, usize) = (Vec::new(), past(text, 0, " \t\r\n"));
     let sites: FxHashSet<String> =
         text.fields_with(|it| it.is_whitespace() || "=\"'".contains(it)).filter_map(site_of).collect();
@@ -226,12 +236,13 @@ pub fn ini(text: &[u8], known_sections: &str) -> Vec<Found> {
             let section: &[u8] = &line[at + 1..until(line, at + 1, "]. \t\"")];
             let is_known: bool =
                 known_sections.split_whitespace().any(|known| section.eq_ignore_ascii_case(known.as_bytes()));
+            has_free_names = FREE_SECTIONS.iter().any(|free| section.eq_ignore_ascii_case(free.as_bytes()));
             doubt = if is_known { Doubt::Show } else { Doubt::ShowSettings };
         } else if !b"#;".contains(&line[at]) {
             // npm has a colon inside its keys, such as `//host/path/:_authToken`.
             let key: &[u8] = &line[at..until(line, at, if b"/@\"'".contains(&line[at]) { "= \t" } else { "=: \t" })];
             let name = key.trim_with(|it| "\"':".contains(it)).to_str_lossy();
-            let last: &str = name.rsplit(':').next().unwrap_or_default();
+            let last: &str = name.rsplit(':').next().filter(|_| !has_free_names).unwrap_or_default();
             let (value, rest) = line_value(line, past(line, at + key.len(), "=: \t"), &[" #", " ;"]);
             let [secure, plain] = ["https:", "http:"].map(|scheme| site_of(format!("{scheme}{name}").as_bytes()));
             let is_named = |site: &Option<String>| site.as_ref().is_some_and(|site| sites.contains(site));
@@ -240,7 +251,8 @@ pub fn ini(text: &[u8], known_sections: &str) -> Vec<Found> {
             found.extend(judged(line, last, value.clone(), doubt).map(with_key));
             found.extend(tail_of(line, found.last(), &value, rest..end));
         }
-        found.extend(assignments(line, at, Doubt::Show));
+        let start: usize = if has_free_names { until(line, at, "=") } else { at };
+        found.extend(assignments(line, start, Doubt::Show));
         at = past(text, end, " \t\r\n");
     }
     found

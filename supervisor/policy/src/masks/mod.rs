@@ -36,7 +36,7 @@ const GIT_SECTIONS: &str = "add advice alias am apply attr author bitmappseudome
     fsck fsmonitor gc gitweb gpg grep gui guitool help http i18n include includeif index init instaweb interactive lfs log \
     lsrefs mailinfo mailmap maintenance man merge mergetool notes pack pager pretty promisor protocol pull push rebase receive \
     reftable remote remotes repack rerere revert safe sequence showbranch sparse splitindex ssh stash status submodule tag tar \
-    trace2 transfer uploadarchive uploadpack url user versionsort web worktree delta gitflow";
+    trace2 trailer transfer uploadarchive uploadpack url user versionsort web worktree delta gitflow";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]

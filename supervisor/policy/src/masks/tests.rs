@@ -172,6 +172,33 @@ fn a_plain_word_is_shown_only_if_it_or_its_name_is_that_of_a_setting() {
 }
 
 #[test]
+fn a_login_is_masked_under_the_name_of_a_setting_too() {
+    check(Syntax::Dotenv, "DB_CONNECTION=\"«Server=db;Password=Dummy1»\"\nDATABASE=«host=db password=Dummy2»");
+    check(
+        Syntax::Dotenv,
+        "A_CONNECTION=app:«Dummy3»@tcp(db:3306)/a\nB_CONNECTION=scott/«tiger»@db\nA_USER=admin:«Dummy4»",
+    );
+    check(Syntax::Dotenv, "PIP_URL=https://«Dummy5»@pypi.example/a\nRUN_USER=1000:1000\nMAIL_FROM=a@b.example");
+    check(Syntax::Shell, "export https_proxy=jane:«Dummy6»@proxy:3128 ALL_PROXY=jane:«Dummy6»@proxy:3128");
+    check(
+        Syntax::Shell,
+        "MYSQL_OPTS=\"-uroot -p«Dummy7»\"\nCURL_OPTS=\"-u jane:«Dummy8»\"\nA_OPTS='-Da.password=«Dummy9»'",
+    );
+}
+
+#[test]
+fn a_choice_about_a_secret_is_no_secret() {
+    check(
+        Syntax::Dotenv,
+        "AUTH_DRIVER=session\nJWT_EXPIRES_IN=15min\nTOKEN_TTL=1day\nDB_COLLATION=utf8mb4_unicode_ci\nTOKEN=«test»",
+    );
+    check(
+        Syntax::GitConfig,
+        "[alias]\nkeys = config --list\nup = !A_TOKEN=«abc» x\n[trailer \"s\"]\nkey = Signed-off-by",
+    );
+}
+
+#[test]
 fn a_servers_own_arguments_are_masked_and_those_that_start_it_are_not() {
     for (program, words) in [
         ("npx", "-y acme «hunter2» /data stdio --caps vision -p «sesame»"),

@@ -8,7 +8,6 @@ use std::time::SystemTime;
 use base::logging::LogError;
 use base::paths::git_directory_of;
 use base::{files, paths, text};
-
 use store::state::State;
 
 use super::{Planner, Verdict};
