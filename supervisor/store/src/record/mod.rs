@@ -144,6 +144,8 @@ struct Log {
     lineages: Lineages,
     writers: Writers,
     syncer: Option<Syncer>,
+    /// Content has been saved that is not the session's own.
+    has_saved_work: bool,
     /// The size of all versions that the session made itself.
     own_bytes: u64,
     renames: u32,
@@ -183,6 +185,7 @@ impl Recorder {
                 lineages: Lineages::default(),
                 writers: Writers::default(),
                 syncer: None,
+                has_saved_work: false,
                 own_bytes: 0,
                 renames: 0,
                 started: Instant::now(),
@@ -275,7 +278,13 @@ impl Recorder {
         log.lineages = Lineages::default();
         log.copies.clear();
         let warning: Option<String> = log.writers.stop();
-        Closed { directory: log.directory.clone(), journal_size: log.journal.length, space: log.space.clone(), warning }
+        Closed {
+            directory: log.directory.clone(),
+            journal_size: log.journal.length,
+            space: log.space.clone(),
+            has_saved_work: log.has_saved_work,
+            warning,
+        }
     }
 }
 
@@ -283,13 +292,14 @@ pub struct Closed {
     pub directory: PathBuf,
     pub journal_size: u64,
     space: Arc<Space>,
+    has_saved_work: bool,
     pub warning: Option<String>,
 }
 
 impl Closed {
-    /// Waits until the raw snapshots are on the disk.
+    /// Waits until the journal and the saved work of others are on the disk. The session's own versions can wait.
     pub fn sync(&self) -> io::Result<()> {
-        syncer::sync(&self.directory)
+        syncer::sync(&self.directory, self.has_saved_work)
     }
 
     /// From now on the store counts the session by what it really holds.

@@ -26,7 +26,7 @@ impl Syncer {
         let work = move || {
             for () in requests {
                 // The end of the session tries again, and reports an error.
-                sync(&directory).log_error();
+                sync(&directory, true).log_error();
                 std::thread::sleep(PAUSE);
             }
         };
@@ -39,9 +39,11 @@ impl Syncer {
     }
 }
 
-/// Syncs the raw snapshots in `directory`, and the names that lead to them. A large copy is synced when it is made.
-pub fn sync(directory: &Path) -> io::Result<()> {
-    let files = [StoreName::PACK.file_name(), JOURNAL.to_owned(), CHECKPOINTS.to_owned()].map(|it| directory.join(it));
+/// Syncs the records in `directory` and the names that lead to them, and `with_pack` the contents of the small files. A
+/// large copy is synced when it is made.
+pub fn sync(directory: &Path, with_pack: bool) -> io::Result<()> {
+    let pack: Option<PathBuf> = with_pack.then(|| directory.join(StoreName::PACK.file_name()));
+    let records = [JOURNAL, CHECKPOINTS].map(|name| directory.join(name));
     let directories = directory.ancestors().take(3).map(Path::to_owned);
-    files.into_iter().chain(directories).try_for_each(|path| File::open(path)?.sync_data())
+    pack.into_iter().chain(records).chain(directories).try_for_each(|path| File::open(path)?.sync_data())
 }

@@ -632,6 +632,7 @@ impl Transaction {
         }
         self.log.allocate_for(self.lines.len(), self.planned.iter().filter(|it| it.pending.is_some()).count())?;
         self.log.append(&mut self.lines)?;
+        self.log.has_saved_work |= self.needs_sync;
         self.log.syncer.iter().filter(|_| self.needs_sync).for_each(Syncer::request);
         let result: Result<T, E> = effect();
         if result.is_err() {
