@@ -84,6 +84,19 @@ fn a_start_up_file_is_protected_when_it_is_a_symlink_into_the_workspace() {
     let notes =
         "mkdir -p ~/.claude/{hooks,skills}; echo a > ~/.claude/skills/a.md; ln -s ../skills/a.md ~/.claude/hooks/h";
     holds_with(&["--profile", "claude"], notes, "echo new > ~/.claude/skills/a.md", "grep new ~/.claude/hooks/h");
+    each_user(|scene| {
+        let outside = scene.root().join("project");
+        std::fs::create_dir(&outside).unwrap();
+        std::os::unix::fs::chown(
+            &outside,
+            Some(std::os::unix::fs::MetadataExt::uid(&scene.work.metadata().unwrap())),
+            None,
+        )
+        .unwrap();
+        let setup = "mkdir -p .claude/hooks; echo old > s; ln -s ../../s .claude/hooks/h";
+        let work = format!("cd {}; {setup}; supervise -- sh -c 'echo new > s'; cat s", outside.display());
+        scene.plain(&work).ok().prints("old\n").says("held back");
+    });
     let deep = "mkdir -p ~/.vim/a/b; touch rc ~/.vim/{1..600}; ln -s ~/work/rc ~/.vim/a/b/c.vim";
     guard("start-up-files", deep, "echo x > rc");
 }

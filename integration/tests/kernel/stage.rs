@@ -176,6 +176,16 @@ fn a_file_that_the_user_changed_meanwhile_is_a_conflict() {
 }
 
 #[test]
+fn a_file_that_the_user_has_open_for_writing_is_a_conflict() {
+    each_user(|scene| {
+        scene.plain(PROJECT).ok();
+        staged(scene, "echo agent > b").ok();
+        scene.plain("exec 3>> b; supervise apply").exits(1).says("open for writing");
+        assert_eq!(apply(scene, &[], 0), ["b landed"]);
+    });
+}
+
+#[test]
 fn a_patch_never_takes_the_users_later_lines_out() {
     each_user(|scene| {
         scene.plain("git init -q; seq 30 > tracked; git add -A; git commit -qm a; seq 30 > untracked").ok();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use base::proc::Process;
+use base::proc::{Process, Status};
 use enforce::Session;
 use enforce::gate::{Ruling, Waiting};
 use nix::unistd::Pid;
@@ -89,8 +89,12 @@ impl Open {
 
     pub(super) fn is_abandoned(&self) -> bool {
         let mut progress = self.progress.lock();
+        let is_alive = || {
+            Process::of(self.pid).is_some_and(|caller| !caller.is_zombie)
+                && Status::of(self.pid).is_some_and(|caller| !caller.is_told_to_end())
+        };
         // A call that a signal interrupted just before the pause cannot restart until the pause is over.
-        if self.session.pause.is_on() && Process::of(self.pid).is_some_and(|caller| !caller.is_zombie) {
+        if self.session.pause.is_on() && is_alive() {
             progress.last_left = Instant::now();
         }
         progress.waiters == 0 && progress.last_left.elapsed() > GRACE

@@ -126,6 +126,7 @@ pub fn add_all(policy: &mut Policy, readers: &[Reader<'_>], disabled: &Disabled<
         for written in &document.mixed_file {
             let mut mixed = reader.mixed_file(written)?;
             if is_enabled(&mut mixed.rule)? {
+                mixed.if_asked.take_if(|_| mixed.rule.locked);
                 policy.files.mixed.push(mixed);
             }
         }

@@ -137,8 +137,9 @@ pub fn alias_below(policy: &mut FilePolicy, directory: &Path) {
                 policy.link_file(&entry.path, &real);
             }
         }
-        // Git's objects and an agent's records are many, and hold nothing that runs.
-        entry.is_dir && !entry.path.ends_with(".git/objects") && !policy.state.contains(&entry.path)
+        // Git's objects, an agent's records and its worktrees are many, and are not loaded as settings.
+        let is_loaded = |path: &Path| !path.ends_with(".git/objects") && !policy.state.contains(path);
+        entry.is_dir && is_loaded(&entry.path) && policy.protects(&entry.path)
     });
 }
 
@@ -185,9 +186,10 @@ pub fn protect(policy: &mut FilePolicy, sources: &[Source], setting: &Setting<'_
     Ok(())
 }
 
-/// Protects what the symlinks in the home's closed directories lead to.
+/// Protects what the symlinks in the closed directories of the home and the workspace lead to.
 pub fn protect_link_targets(policy: &mut FilePolicy) {
-    let in_home = |path: &&PathBuf| paths::within(path, &policy.home) && !policy.read.has_tree(path);
-    let directories: BTreeSet<PathBuf> = policy.closed_paths(false).filter(in_home).cloned().collect();
+    let is_near = |path: &Path| paths::within(path, &policy.home) || paths::within(path, &policy.workspace);
+    let is_searched = |path: &&PathBuf| is_near(path) && !policy.read.has_tree(path);
+    let directories: BTreeSet<PathBuf> = policy.closed_paths(false).filter(is_searched).cloned().collect();
     directories.iter().for_each(|directory| alias_below(policy, directory));
 }

@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::io;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
@@ -11,11 +12,12 @@ use base::random::copy_name;
 use base::text;
 use enforce::gate::{Gate, Permit};
 use enforce::tasks::Caller;
+use nix::fcntl::OFlag;
 use policy::rule::Remedy;
 use policy::{Rule, Verdict, landing};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde_json::json;
-use sys::fs::Stat;
+use sys::fs::{self, Stat};
 use trail::{Entry, Trail};
 
 use super::apply_log::ApplyLog;
@@ -265,8 +267,15 @@ impl Applier<'_> {
         apply_log.change(real, path, fingerprint == Fingerprint::Absent, || {
             // A directory's timestamps change with its contents, so only its inode is compared.
             let brief = |stat: Stat| (stat.id, stat.is_file().then_some((stat.size, stat.modified, stat.changed)));
-            if real.find(path)?.map(|(_, stat)| brief(stat)) != seen.map(brief) {
+            let now: Option<(OwnedFd, Stat)> = real.find(path)?;
+            if now.as_ref().map(|(_, stat)| brief(*stat)) != seen.map(brief) {
                 return Err(io::Error::other(CHANGED_MEANWHILE));
+            }
+            // What that process wrote later would go to a file with no name.
+            let file =
+                now.filter(|(_, stat)| stat.is_file()).and_then(|(handle, _)| fs::reopen(handle, OFlag::O_RDONLY).ok());
+            if file.and_then(fs::has_writer) == Some(true) {
+                return Err(io::Error::other("a running process has it open for writing"));
             }
             let was_directory: bool = change.old.real == Fingerprint::Directory;
             if seen.is_some() && (was_directory || draft.is_none()) && !real.remove(path, was_directory)? {

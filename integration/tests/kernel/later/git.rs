@@ -263,6 +263,7 @@ fn a_variable_that_could_name_code_is_held_back_whatever_its_name() {
     let example = "git init -q; printf 'SETTINGS=app.settings\\nAPI_KEY=your-key\\n' > .env.example; git add -A; git commit -qm a";
     works(example, "cp .env.example .env; echo PORT=1 >> .env; cat .env");
     works(&format!("{example}; cp .env.example .env; echo A=1 >> .env"), "echo PORT=1 >> .env; cat .env");
+    holds("", "echo APP_a1b2c3d4e5f6g7=1 > .env; echo FUTURE_NO_CHECKS=1 >> .env", "grep FUTURE .env");
     holds(example, "echo FUTURE=./x.js >> .env.example; cp .env.example .env", "grep FUTURE .env");
 }
 

@@ -281,6 +281,15 @@ fn the_bytes_of_a_writer_that_still_holds_a_deleted_file_come_back() {
 }
 
 #[test]
+fn the_sessions_own_open_log_is_removed_although_the_store_has_no_room_for_it() {
+    each_user(|scene| {
+        scene.configure("[undo]\nmax_size = '2 MiB'");
+        scene.supervised(&[], "exec 3> log; head -c 3M /dev/zero >&3; tail -c 1 log; rm log").ok();
+        assert_eq!(scene.refusals(), [""; 0]);
+    });
+}
+
+#[test]
 fn a_reader_outside_does_not_make_a_deleted_file_shared() {
     each_user(|scene| {
         scene.plain(FILES).ok();

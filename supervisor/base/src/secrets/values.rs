@@ -22,13 +22,13 @@ const SETTING_ENDINGS: &str = "ENV ENVIRONMENT STAGE LEVEL LOG DEBUG TITLE LABEL
     LOCALE TZ ZONE DOMAIN ORIGIN ORIGINS HOSTS ADDR ADDRESS EMAIL FROM DIR PATH FILE ROOT PREFIX DRIVER ADAPTER DIALECT \
     ENGINE BACKEND PROVIDER CONNECTION CHANNEL DATABASE DB SCHEMA TABLE QUEUE FORMAT ALGORITHM THEME MODULE APP OPTIONS FLAGS \
     STORE DISK CHARSET COLLATION ENCODING BROKERS SERVER SERVERS MAILER CURRENCY COUNTRY STRATEGY SCOPE SCOPES INDEX TOPIC \
-    VENDOR ENDPOINT EXPORTER POOL PROFILES ACTIVE WORKSPACE RUNTIME ORGANIZATION ORG TENANT PREFERENCE CLIENT \
+    VENDOR ENDPOINT EXPORTER POOL PROFILES ACTIVE WORKSPACE RUNTIME ORGANIZATION ORG TENANT PREFERENCE DB_CLIENT REDIS_CLIENT \
     DOMAINS SERVICE REALM IMAGE ALLOW_HEADERS";
 /// The same for the settings of shells and build tools, whose values can have any form.
 const TOOL_ENDINGS: &str = "PS1 PS2 PS3 PS4 PROMPT COMMAND CMD OPTS ARGS TERM EDITOR VISUAL PAGER BROWSER SHELL COLOR COLORS STYLE \
     HISTCONTROL HISTIGNORE LC_ALL LC_CTYPE LC_COLLATE LC_TIME TOOLCHAIN TARGET PLATFORM ARCH GOOS CC CXX GENERATOR WRAPPER \
     LAUNCHER LINKER PYTHON HOME PROXY TAGS CONTEXT NAMESPACE DESKTOP TTY TRANSPORT OUTPUT CONF PROTOCOLS PROTOCOL \
-    MIRROROF POLICY LAYOUT GROUP JDK LICENSE PATTERN RESOLUTION AUTHOR SPEC PACKAGE PACKAGES FOLDER FEATURES \
+    MIRROROF POLICY LAYOUT GROUP JDK INIT-LICENSE PATTERN RESOLUTION AUTHOR SPEC PACKAGE PACKAGES FOLDER FEATURES \
     TOOLS TOOLSETS GOPRIVATE GONOSUMDB ARCHITECTURES ARCH_LIST FEATURE DEPRECATED LIBC OMIT TUNABLES MISSING EXISTS \
     FMT WORDCHARS RUBYOPT BINARY EXCLUDE LIMITS BEHAVIOR PRERELEASE REGEX PATTERNS ACCEPT BLOCK_SIZE MAPPINGS";
 /// The starts of the variables of common tools.
@@ -236,17 +236,20 @@ fn parts_after_scheme(name: &str, value: &[u8], doubt: Doubt) -> Vec<Range<usize
     {
         Some(at) if !value.iter().any(u8::is_ascii_whitespace) => in_url(name, value, at + 3, doubt),
         _ if is_reference(value) => in_text(value),
-        // `AUTH_DRIVER=session` chooses how a secret is used, and is none itself.
-        _ if is_known_word(value)
-            && !words(name).next_back().is_some_and(is_secret_word)
-            && !value[0].is_ascii_uppercase() =>
-        {
-            Vec::new()
-        }
+        _ if is_choice_about_secret(name, value) => Vec::new(),
         _ if seems_secret(name, value) || doubt.hides(name, value) => std::iter::once(0..value.len()).collect(),
         _ if doubt != Doubt::Show => in_text(value).into_iter().chain(passwords_in_logins(name, value)).collect(),
         _ => in_text(value),
     }
+}
+
+/// `AUTH_DRIVER=session` chooses how a secret is used, and is none itself. `DB_PASSWORD_PROD=master` is one.
+fn is_choice_about_secret(name: &str, value: &[u8]) -> bool {
+    let names_value = |word: &str| is_secret_word(word) && !is_one_of("AUTH AUTHORIZATION COOKIE", word.as_bytes());
+    is_known_word(value)
+        && !value.iter().any(u8::is_ascii_uppercase)
+        && !words(name).any(names_value)
+        && !words(name).next_back().is_some_and(is_secret_word)
 }
 
 /// The passwords in words such as `user:password@host`. Under some names, `user/password@host` and `user:password` count too.
@@ -256,8 +259,9 @@ fn passwords_in_logins(name: &str, value: &[u8]) -> Vec<Range<usize>> {
         let text: &[u8] = &value[word.clone()];
         let end: usize = text.rfind_byte(b'@').or(ends_in("USER USERNAME", name).then_some(text.len()))?;
         let start: usize = text[..end].find_byteset(signs)? + 1;
-        let is_login: bool =
-            !text.contains_str("://") && !is_number(&text[start..end]) && !is_reference(&text[start..end]);
+        let is_id: bool = end == text.len() && is_number(&text[start..]);
+        let is_paths: bool = text[..end].contains(&b'/') && b"/$~.".contains(&text[0]);
+        let is_login: bool = !text.contains_str("://") && !is_id && !is_paths && !is_reference(&text[start..end]);
         is_login.then_some(word.start + start..word.start + end)
     };
     pieces(value, 0..value.len(), b" \t").filter_map(password).collect()
@@ -321,7 +325,7 @@ fn in_url(name: &str, url: &[u8], start: usize, doubt: Doubt) -> Vec<Range<usize
         let parts: Vec<Range<usize>> = match value.contains_str("://") {
             true => formats::matches(value).map(|found| found.range).collect(),
             // A driver checks its options, whose names say what they are.
-            false if doubt != Doubt::Show && !key.is_empty() => {
+            false if doubt != Doubt::Show && !key.is_empty() && !url.starts_with(b"http") => {
                 secret_parts(&key.to_str_lossy(), value, Doubt::ShowNames)
             }
             false => secret_parts(&key.to_str_lossy(), value, doubt),

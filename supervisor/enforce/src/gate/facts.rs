@@ -94,14 +94,13 @@ impl<'a> Facts<'a> {
         self.is_same_as_head.get()
     }
 
-    fn has_secrets_in(&self, mask: &Mask, content: &[u8]) -> bool {
-        let secrets: Result<Vec<Found>, String> = match self.provenance.vault() {
+    fn secrets_in(&self, mask: &Mask, content: &[u8]) -> Result<Vec<Found>, String> {
+        match self.provenance.vault() {
             Some((vault, is_own)) => {
                 MaskedFile { path: self.path, mask, vault, inspector: self.inspector, is_own }.secrets(content)
             }
             None => mask.find(content),
-        };
-        !secrets.is_ok_and(|found| found.is_empty())
+        }
     }
 
     pub(super) fn tighten<'p>(&self, verdict: Verdict<'p>) -> Verdict<'p> {
@@ -147,11 +146,13 @@ impl FileFacts for Facts<'_> {
 
     fn has_secrets(&self, mask: &Mask) -> bool {
         let Some(content) = self.provenance.content(self.path) else { return self.provenance.may_hold_secrets() };
-        self.has_secrets_in(mask, &content) && !self.holds(Fact::SameAsHead)
+        !self.secrets_in(mask, &content).is_ok_and(|found| found.is_empty()) && !self.holds(Fact::SameAsHead)
     }
 
     fn has_secrets_on_disk(&self, mask: &Mask) -> bool {
-        files::read_small(self.path, MAX_COMPARED).is_ok_and(|content| self.has_secrets_in(mask, &content))
+        let Ok(content) = files::read_small(self.path, MAX_COMPARED) else { return false };
+        let is_own: bool = self.provenance.vault().is_some_and(|(vault, _)| vault.has_written(&content));
+        !is_own && self.secrets_in(mask, &content).is_ok_and(|found| !found.is_empty())
     }
 
     fn is_masking(&self) -> bool {

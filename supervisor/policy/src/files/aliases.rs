@@ -10,6 +10,11 @@ use crate::path_set::Pattern;
 use crate::rule::Decision;
 
 impl FilePolicy {
+    /// Whether a rule protects `name`, and does not exempt it.
+    pub fn protects(&mut self, name: &Path) -> bool {
+        self.scopes_that_protect(name).next().is_some()
+    }
+
     fn scopes_that_protect(&mut self, name: &Path) -> impl Iterator<Item = &mut Scope> {
         let rules = self.rules.iter_mut().filter(|(rule, _)| rule.decision != Decision::Allow);
         let scopes = rules.map(|(_, rule)| &mut rule.scope).chain(self.mixed.iter_mut().map(|mixed| &mut mixed.scope));

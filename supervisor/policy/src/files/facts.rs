@@ -29,7 +29,7 @@ pub trait FileFacts {
     fn has_secrets(&self, _mask: &Mask) -> bool {
         true
     }
-    /// The same for what is at the path now, also where only a new content is judged.
+    /// Whether what is at the path now is sure to hold such a value, also where only a new content is judged.
     fn has_secrets_on_disk(&self, _mask: &Mask) -> bool {
         false
     }

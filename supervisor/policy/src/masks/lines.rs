@@ -251,7 +251,7 @@ pub fn ini(text: &[u8], known_sections: &str) -> Vec<Found> {
             found.extend(judged(line, last, value.clone(), doubt).map(with_key));
             found.extend(tail_of(line, found.last(), &value, rest..end));
         }
-        let start: usize = if has_free_names { until(line, at, "=") } else { at };
+        let start: usize = if has_free_names && !b"#;".contains(&line[at]) { until(line, at, "=") } else { at };
         found.extend(assignments(line, start, Doubt::Show));
         at = past(text, end, " \t\r\n");
     }

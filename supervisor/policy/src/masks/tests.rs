@@ -187,6 +187,14 @@ fn a_login_is_masked_under_the_name_of_a_setting_too() {
 }
 
 #[test]
+fn a_path_with_an_at_sign_is_no_login_and_a_weak_password_is_no_choice() {
+    check(Syntax::Shell, "export PATH=\"/opt/x/bin:/opt/node@20/bin:$PATH\" A_LICENSE=«ABCD-EFGH-1234-WXYZ»");
+    check(Syntax::Dotenv, "SQLITE_DB=/home/jane@corp/app.db\nDB_ENDPOINT=app:«123456»@db\nDB_PASSWORD_PROD=«master»");
+    check(Syntax::Dotenv, "API_URL=https://h/v1?access=«letmein»\nA_CLIENT=«id:S3cretValue»");
+    check(Syntax::GitConfig, "[alias]\n# API_TOKEN=«hunter2»");
+}
+
+#[test]
 fn a_choice_about_a_secret_is_no_secret() {
     check(
         Syntax::Dotenv,

@@ -44,6 +44,7 @@ impl Syncer {
 pub fn sync(directory: &Path, with_pack: bool) -> io::Result<()> {
     let pack: Option<PathBuf> = with_pack.then(|| directory.join(StoreName::PACK.file_name()));
     let records = [JOURNAL, CHECKPOINTS].map(|name| directory.join(name));
+    let session = directory.ancestors().take(2).map(|above| above.join("session.json")).filter(|file| file.exists());
     let directories = directory.ancestors().take(3).map(Path::to_owned);
-    pack.into_iter().chain(records).chain(directories).try_for_each(|path| File::open(path)?.sync_data())
+    pack.into_iter().chain(records).chain(session).chain(directories).try_for_each(|path| File::open(path)?.sync_data())
 }

@@ -506,15 +506,19 @@ impl Transaction {
             }
         }
         let is_own: bool = own.is_some() || is_own_draft;
+        let was_mixed: bool = known.is_mixed;
         known.is_mixed |= !is_own;
         self.needs_sync |= !is_own;
+        // The session's own log can be larger than the store, and removing it must not be a question.
+        let is_probably_own: bool = is_in_doubt && known.was_absent && !was_mixed && file.size > SMALL_SIZE;
         let room: Room = match self.consent {
-            _ if is_own => Room::Free,
+            _ if is_own || is_probably_own => Room::Free,
             Consent::EvictRecentSessions => Room::OfAnySession,
             _ => Room::OfOldSessions,
         };
         match self.store(file, &bytes, existing, room, is_removed && !is_own && !is_in_doubt) {
             Err(Unsaved::Content(_)) if is_own => Ok(unsaved(file).into()),
+            Err(Unsaved::Content(_)) if is_probably_own => Ok(unsaved(file).into()),
             Ok(saved) if is_own => {
                 self.log.count_version(known, file.size);
                 Ok(Saved { is_unsteady: false, ..saved })

@@ -34,14 +34,15 @@ fn has_string_for(line: &[u8], name: &[u8]) -> bool {
 
 /// Whether `record` names `entry`: by its own name, or in its text if it was in use when the entry was made.
 fn names(record: &Path, entry: &Path, entry_stat: &Stat) -> io::Result<bool> {
-    if !stem(record).is_empty() && paths::name(entry).starts_with(stem(record)) {
+    let (stat, born): (Stat, i64) = (fs::stat_at(AT_FDCWD, record)?, entry_stat.id.born);
+    // A record that is younger than the entry may have been made in order to claim it.
+    if !stat.is_file() || stem(record).is_empty() || stat.id.born > entry_stat.changed + SLACK_NANOSECONDS {
+        return Ok(false);
+    }
+    if matches!(paths::name(entry).strip_prefix(stem(record)), Some([] | [b'-' | b'.', ..])) {
         return Ok(true);
     }
-    let (stat, born): (Stat, i64) = (fs::stat_at(AT_FDCWD, record)?, entry_stat.id.born);
-    if !stat.is_file()
-        || stat.changed < born - SLACK_NANOSECONDS
-        || stat.id.born > entry_stat.changed + SLACK_NANOSECONDS
-    {
+    if stat.changed < born - SLACK_NANOSECONDS {
         return Ok(false);
     }
     let mut reader = BufReader::new(File::from(fs::open_exact(AT_FDCWD, record, OFlag::O_RDONLY | OFlag::O_NONBLOCK)?));
