@@ -220,10 +220,27 @@ pub fn shell(text: &[u8], doubt: Doubt) -> Vec<Found> {
     found
 }
 
+/// The items of a value such as `[a, "b"]`, so that its copy is still a list. Any other value is its only item.
+fn items_of(text: &[u8], value: Range<usize>, name: &str) -> Vec<Range<usize>> {
+    if !matches!(text[value.clone()], [b'[', .., b']']) || values::is_secret_name(name) {
+        return vec![value];
+    }
+    let (inside, mut items): (&[u8], Vec<Range<usize>>) = (&text[..value.end - 1], Vec::new());
+    let mut at: usize = past(inside, value.start + 1, ", \t");
+    while at < inside.len() {
+        let closing: Option<usize> = is_quote(inside.get(at)).then(|| closing_quote(inside, at)).flatten();
+        let end: usize = closing.map_or_else(|| until(inside, at, ","), |closing| closing + 1);
+        items.push(closing.map_or(at..end, |closing| at + 1..closing));
+        at = past(inside, end, ", \t");
+    }
+    items
+}
+
 /// In the `known_sections`, a value is masked only if its name or its shape suggests a secret.
 pub fn ini(text: &[u8], known_sections: &str) -> Vec<Found> {
     let (mut doubt, mut has_free_names): (Doubt, bool) = (Doubt::ShowSettings, false);
     let (mut found, mut at): (Vec<Found>, usize) = (Vec::new(), past(text, 0, " \t\r\n"));
+    let mut list_key: &[u8] = b"";
     let sites: FxHashSet<String> =
         text.fields_with(|it| it.is_whitespace() || "=\"'".contains(it)).filter_map(site_of).collect();
     while at < text.len() {
@@ -241,14 +258,17 @@ pub fn ini(text: &[u8], known_sections: &str) -> Vec<Found> {
         } else if !b"#;".contains(&line[at]) {
             // npm has a colon inside its keys, such as `//host/path/:_authToken`.
             let key: &[u8] = &line[at..until(line, at, if b"/@\"'".contains(&line[at]) { "= \t" } else { "=: \t" })];
-            let name = key.trim_with(|it| "\"':".contains(it)).to_str_lossy();
+            // An item of a list in YAML is a value of the key above it.
+            list_key = if key == b"-" && !text[at..end].contains_str(": ") { list_key } else { key };
+            let name = list_key.trim_with(|it| "\"':".contains(it)).to_str_lossy();
             let last: &str = name.rsplit(':').next().filter(|_| !has_free_names).unwrap_or_default();
             let (value, rest) = line_value(line, past(line, at + key.len(), "=: \t"), &[" #", " ;"]);
             let [secure, plain] = ["https:", "http:"].map(|scheme| site_of(format!("{scheme}{name}").as_bytes()));
             let is_named = |site: &Option<String>| site.as_ref().is_some_and(|site| sites.contains(site));
             let registry: Option<String> = if is_named(&plain) && !is_named(&secure) { plain } else { secure };
             let with_key = |one: Found| Found { name: name.to_string(), site: registry.clone().or(one.site), ..one };
-            found.extend(judged(line, last, value.clone(), doubt).map(with_key));
+            let items: Vec<Range<usize>> = items_of(line, value.clone(), last);
+            found.extend(items.into_iter().flat_map(|item| judged(line, last, item, doubt)).map(with_key));
             found.extend(tail_of(line, found.last(), &value, rest..end));
         }
         let start: usize = if has_free_names && !b"#;".contains(&line[at]) { until(line, at, "=") } else { at };

@@ -195,6 +195,12 @@ fn a_path_with_an_at_sign_is_no_login_and_a_weak_password_is_no_choice() {
 }
 
 #[test]
+fn a_list_stays_a_list_and_its_items_are_judged_by_its_key() {
+    check(Syntax::Ini, "channels: [conda-forge, acme]\nsolver: libmamba\ndefault_channels:\n  - bioconda\n  - acme");
+    check(Syntax::Ini, "other = [\"«sesame»\", «Zq8!x», debug]\ntokens:\n  - «sesame»\npassword=«[a,b]»");
+}
+
+#[test]
 fn a_choice_about_a_secret_is_no_secret() {
     check(
         Syntax::Dotenv,
