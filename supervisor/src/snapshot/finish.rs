@@ -28,6 +28,10 @@ pub fn finish(recorder: &Recorder, store: &Store, session: &SessionDir) -> anyho
         return Err(anyhow!("the session's snapshots were removed from the state directory"));
     }
 
+    if closed.journal_size > ARCHIVED_AT_ONCE.0 {
+        // What the recorder has just freed lies in other threads' arenas, where the replay could not use it.
+        sys::libraries::return_free_memory();
+    }
     let histories: Histories = Histories::replay(&[Journal::just_written(&closed.directory)], 0, Tree::default())?;
     let listed = histories.sorted().into_iter().filter(|&index| histories.is_listed(index));
     let change = |index: u32| Some(Change { kind: histories.kind(index)?, path: histories[index].path.clone() });
