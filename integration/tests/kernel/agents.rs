@@ -102,9 +102,9 @@ fn claude_keeps_its_login_and_settings_and_reaches_its_api_by_name() {
         "expiresAt": 4_000_000_000_000_u64, "scopes": ["user:inference"],
     }});
     scene.write("../.claude/.credentials.json", login.to_string());
-    scene.write("../dotfiles/settings.json", r#"{"env": {"FROM_SETTINGS": "setting-in-use"}}"#);
+    scene.write("../dotfiles/settings.json", r#"{"env": {"SETTINGS_MODE": "setting-in-use"}}"#);
     scene.plain("ln -s ~/dotfiles/settings.json ~/.claude/").ok();
-    let model = Model::start(vec![("Bash", json!({"command": "echo $FROM_SETTINGS"}))]);
+    let model = Model::start(vec![("Bash", json!({"command": "echo $SETTINGS_MODE"}))]);
 
     let mut command = scene.command("supervise");
     command.args(["--allow-host", &format!("127.0.0.1:{}", model.port)]);

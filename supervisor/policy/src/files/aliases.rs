@@ -33,6 +33,11 @@ impl FilePolicy {
 
     /// Lifts the exemptions of the regular file `real`, to which the symlink `name` leads.
     pub fn link_file(&mut self, name: &Path, real: &Path) {
+        // The link is the same settings file in another directory, as in the `CODEX_HOME` of a session.
+        let has_own_rule = |mixed: &MixedFile| mixed.keys.harmless.is_some() && mixed.scope.paths.names(real);
+        if paths::name(name) == paths::name(real) && self.mixed.iter().any(has_own_rule) {
+            return;
+        }
         let ruling: Vec<&MixedFile> = self.mixed_rules(name, &Assume(false));
         let ids: Vec<String> = ruling.iter().map(|mixed| mixed.rule.id.to_string()).collect();
         for mixed in self.mixed.iter_mut().filter(|mixed| ids.iter().any(|id| *id == mixed.rule.id)) {
