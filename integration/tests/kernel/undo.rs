@@ -1,6 +1,7 @@
 mod beside;
 mod damage;
 mod interleaved;
+mod open_files;
 mod planning;
 mod recording;
 mod room;
@@ -167,6 +168,16 @@ fn undo_picks_the_last_session_that_changed_something_here() {
         scene.cli(&["undo"]).ok().prints("removed a\n");
         scene.cli(&["undo"]).ok().says("nothing to undo");
         assert!(scene.has("../other/b"));
+    });
+}
+
+#[test]
+fn renaming_an_entry_does_not_make_the_users_directory_rebuildable() {
+    each_user(|scene| {
+        scene.plain("mkdir target; touch target/notes; sleep 0.02; echo mine > target/a; touch Cargo.toml").ok();
+        scene.supervised(&[], "mv target/notes target/debug; echo agent > target/a").ok();
+        scene.cli(&["undo"]).ok();
+        assert_eq!(scene.read("target/a"), "mine\n");
     });
 }
 

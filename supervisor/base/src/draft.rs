@@ -1,15 +1,21 @@
 //! Puts a new file or symlink at a name in one step, so that a reader finds the old or the new, and never a part.
 
-use std::ffi::OsStr;
-use std::fs::File;
+use std::ffi::{OsStr, OsString};
+use std::fs::{File, Metadata};
+use std::io;
 use std::os::fd::OwnedFd;
-use std::path::Path;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, fchown};
+use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags, OFlag, RenameFlags, openat, renameat, renameat2};
 use nix::sys::stat::Mode;
 use nix::unistd::{UnlinkatFlags, linkat, symlinkat, unlinkat};
-use sys::fs;
+use sys::fs::{self, Stat};
+use xattr::FileExt;
+
+const ACCESS_LIST: &str = "system.posix_acl_access";
 
 /// Something that is ready to take a name in its directory. It leaves nothing behind unless it is installed.
 pub struct Draft {
@@ -74,6 +80,28 @@ impl Draft {
     pub fn keep(mut self) {
         self.is_installed = true;
     }
+}
+
+/// Gives `new` the owner, the group, the access list and the user's attributes of the file `old`, whose place it will take.
+/// Set the mode afterwards, since each of those can change it.
+pub fn inherit(new: &File, (old, stat): &(OwnedFd, Stat)) -> io::Result<()> {
+    if !stat.is_file() {
+        return Ok(());
+    }
+    let old: PathBuf = fs::handle_path(old);
+    let owners: Metadata = old.metadata()?;
+    // Only root can give a file away, and others can choose only among their own groups.
+    let _ = fchown(new, Some(owners.uid()), Some(owners.gid())).or_else(|_| fchown(new, None, Some(owners.gid())));
+    let names: Vec<OsString> = match xattr::list_deref(&old) {
+        Err(error) if error.kind() == io::ErrorKind::Unsupported => return Ok(()),
+        names => names?.collect(),
+    };
+    // The access list comes last, since it may take away the right to set the others.
+    let own = names.iter().filter(|name| name.as_bytes().starts_with(b"user."));
+    for name in own.chain(names.iter().filter(|name| *name == ACCESS_LIST)) {
+        xattr::get_deref(&old, name)?.map_or(Ok(()), |value| new.set_xattr(name, &value))?;
+    }
+    Ok(())
 }
 
 impl Drop for Draft {

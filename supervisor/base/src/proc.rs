@@ -1,9 +1,10 @@
 //! What `/proc` says about a task.
 
+use std::cell::OnceCell;
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use bstr::ByteSlice;
 use nix::unistd::Pid;
@@ -112,6 +113,18 @@ pub fn open_for_writing(processes: &[Pid]) -> FxHashSet<PathBuf> {
         found.extend(shared.filter_map(|line| Some(paths::path(&line[line.find_byte(b'/')?..]).to_owned())));
     }
     found
+}
+
+/// Tells whether any process has a file open for writing.
+#[derive(Default)]
+pub struct Writers(OnceCell<FxHashSet<PathBuf>>);
+
+impl Writers {
+    /// `file` is the one at `path`, if that can be opened. Where no lease can be had, `/proc` is searched, once for all files.
+    pub fn exist(&self, path: &Path, file: Option<File>) -> bool {
+        let by_search = || self.0.get_or_init(|| open_for_writing(&all())).contains(path);
+        file.and_then(sys::fs::has_writer).unwrap_or_else(by_search)
+    }
 }
 
 #[cfg(test)]

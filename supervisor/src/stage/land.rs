@@ -6,13 +6,13 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use base::draft::Draft;
+use base::draft::{self, Draft};
 use base::paths::git_directory_of;
 use base::random::copy_name;
-use base::text;
+use base::{proc, text};
 use enforce::gate::{Gate, Permit};
 use enforce::tasks::Caller;
-use nix::fcntl::OFlag;
+use nix::sys::stat::{Mode, fchmod};
 use policy::rule::Remedy;
 use policy::{Rule, Verdict, landing};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -36,6 +36,7 @@ struct Applier<'a> {
     pair: &'a mut Pair,
     logs: Logs<'a>,
     landing: Landing,
+    writers: proc::Writers,
 }
 
 impl Pair {
@@ -46,7 +47,7 @@ impl Pair {
             self.copy.rescan_all();
         }
         let logs = logs.map(|(apply_log, trail)| (&mut *apply_log, trail));
-        let mut applier = Applier { pair: self, logs, landing: Landing::default() };
+        let mut applier = Applier { pair: self, logs, landing: Landing::default(), writers: proc::Writers::default() };
         let result: anyhow::Result<Landing> = applier.run(released).map(|()| applier.landing);
         result.inspect_err(|_| self.copy.rescan_all())
     }
@@ -247,7 +248,9 @@ impl Applier<'_> {
                 let Some(source) = copy.find(path)?.filter(is_same_size) else { return Ok(None) };
                 // A file does not become world-writable unless it already was.
                 let mode: u32 = mode & !(0o002 & !seen.filter(Stat::is_file).map_or(0, |old| old.mode));
-                let (draft, copied, _) = draft_copy(directory()?, &source, mode)?;
+                let (draft, copied, file) = draft_copy(directory()?, &source, 0o600)?;
+                real.find(path)?.map_or(Ok(()), |present| draft::inherit(&file, &present))?;
+                fchmod(&file, Mode::from_bits_truncate(mode))?;
                 if copied != change.new {
                     return Ok(None);
                 }
@@ -272,9 +275,9 @@ impl Applier<'_> {
                 return Err(io::Error::other(CHANGED_MEANWHILE));
             }
             // What that process wrote later would go to a file with no name.
-            let file =
-                now.filter(|(_, stat)| stat.is_file()).and_then(|(handle, _)| fs::reopen(handle, OFlag::O_RDONLY).ok());
-            if file.and_then(fs::has_writer) == Some(true) {
+            if let Some((handle, stat)) = now.filter(|(_, stat)| stat.is_file())
+                && self.writers.exist(&real.absolute(path), fs::open_own(&handle, &stat).ok())
+            {
                 return Err(io::Error::other("a running process has it open for writing"));
             }
             let was_directory: bool = change.old.real == Fingerprint::Directory;

@@ -9,7 +9,7 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use base::draft::Draft;
+use base::draft::{self, Draft};
 use base::logging::LogError;
 use base::progress::Progress;
 use nix::errno::Errno;
@@ -309,7 +309,7 @@ impl<'a> Restorer<'a> {
                 self.change_mode(index, file.mode)
             }
             State::File(file) => {
-                let (mut draft, after, hash) = self.write(&directory, file)?;
+                let (mut draft, after, hash) = self.write(&directory, file, present.as_ref())?;
                 let after = FileState { hash: Some(hash), ..FileState::of(&after) };
                 self.replace(index, present.as_ref(), State::File(after), || draft.install(name, present.is_some()))?;
                 self.linked.extend(file.linked.then_some((link_key(file), (index, hash))));
@@ -331,7 +331,7 @@ impl<'a> Restorer<'a> {
     }
 
     /// The file gets its name only when it is whole, and has passed its check.
-    fn write(&self, directory: &OwnedFd, file: &FileState) -> io::Result<(Draft, Stat, Hash)> {
+    fn write(&self, directory: &OwnedFd, file: &FileState, present: Option<&Found>) -> io::Result<(Draft, Stat, Hash)> {
         let sibling = self.linked.get(&link_key(file));
         if let Some(&(index, hash)) = sibling
             && let Some((handle, found)) = self.find(&self.histories[index].path)?
@@ -340,6 +340,7 @@ impl<'a> Restorer<'a> {
         }
         let (draft, mut new) = Draft::file(directory.try_clone()?, DRAFT.to_owned())?;
         let hash: Hash = self.histories.contents.copy(file, &mut new)?;
+        present.map_or(Ok(()), |present| draft::inherit(&new, present))?;
         fchmod(&new, Mode::from_bits_retain(file.mode.into()))?;
         Ok((draft, stat(&new)?, hash))
     }

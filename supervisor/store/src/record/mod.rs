@@ -5,6 +5,7 @@
 //! then looks at the file.
 
 mod capture;
+mod existing;
 mod follow;
 mod large;
 mod lineage;
@@ -28,6 +29,7 @@ use anyhow::Context;
 use base::logging::LogError;
 use base::state::SessionDir;
 use base::{files, paths};
+pub use existing::Existing;
 pub use large::LargeCopy;
 pub use lineage::Content;
 use lineage::Lineages;
@@ -43,7 +45,7 @@ use space::Space;
 use syncer::Syncer;
 use sys::fs;
 use sys::fs::{FileId, Stat};
-pub use transaction::{Consent, Departure, Existing, Target, Transaction, Unsaved, Writer};
+pub use transaction::{Consent, Departure, Target, Transaction, Unsaved, Writer};
 use writers::{WatchId, Writers};
 
 use super::Author;

@@ -7,7 +7,7 @@ use base::{files, paths};
 use nix::errno::Errno;
 use nix::fcntl::AT_FDCWD;
 use rustc_hash::FxHashSet;
-use sys::fs;
+use sys::fs::{self, FileId, Stat};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Coverage {
@@ -25,6 +25,8 @@ pub struct Rebuildable {
     /// A directory's name, and the entries of which a tool makes one first.
     first_entries: BTreeMap<String, Vec<String>>,
     confirmed: FxHashSet<Vec<u8>>,
+    /// The directories that no tool began. The answer is kept, or a session could change it by renaming an entry.
+    refuted: FxHashSet<FileId>,
     /// The file that makes a directory of any name an environment, and the other entries that such a one has.
     environments: BTreeMap<String, Vec<String>>,
     confirmed_environments: FxHashSet<PathBuf>,
@@ -50,16 +52,16 @@ impl Rebuildable {
         else {
             return true;
         };
-        let entries: Vec<files::Entry> = match files::list(directory) {
-            Ok(entries) => entries,
-            Err(error) => return error == Errno::ENOENT,
+        let age = |entry: &files::Entry| {
+            let stat: Stat = fs::stat_at(AT_FDCWD, &entry.path)?;
+            let is_unusual: bool = !usual.iter().any(|name| name.as_bytes() == paths::name(&entry.path));
+            Ok((if stat.id.born == 0 { stat.changed } else { stat.id.born }, is_unusual))
         };
-        let made = |path: &Path| {
-            fs::stat_at(AT_FDCWD, path).map_or(0, |it| if it.id.born == 0 { it.changed } else { it.id.born })
-        };
-        let is_unusual = |entry: &files::Entry| !usual.iter().any(|name| name.as_bytes() == paths::name(&entry.path));
-        entries.iter().map(|entry| (made(&entry.path), is_unusual(entry))).min().is_none_or(|(first, is_unusual)| {
-            !is_unusual || fs::stat_at(AT_FDCWD, marker).is_ok_and(|marker| marker.changed <= first)
+        let ages: nix::Result<Vec<(i64, bool)>> = files::list(directory).and_then(|all| all.iter().map(age).collect());
+        ages.is_ok_and(|ages| {
+            ages.into_iter().min().is_none_or(|(first, is_unusual)| {
+                !is_unusual || fs::stat_at(AT_FDCWD, marker).is_ok_and(|marker| marker.changed <= first)
+            })
         })
     }
 
@@ -119,8 +121,16 @@ impl Rebuildable {
                 continue;
             };
             if !markers.is_empty() && !self.confirmed.contains(paths::bytes(directory)) {
-                let mut markers = markers.iter().map(|marker| directory.with_file_name(marker));
-                if !markers.any(|marker| vouches(&marker, directory) && self.was_begun_by_tool(directory, &marker)) {
+                let id: nix::Result<FileId> = fs::stat_at(AT_FDCWD, directory).map(|stat| stat.id);
+                if id.is_ok_and(|id| self.refuted.contains(&id)) {
+                    continue;
+                }
+                let markers = markers.iter().map(|marker| directory.with_file_name(marker));
+                let markers: Vec<PathBuf> = markers.filter(|marker| vouches(marker, directory)).collect();
+                let is_vouched_for =
+                    |marker: &PathBuf| id == Err(Errno::ENOENT) || self.was_begun_by_tool(directory, marker);
+                if !markers.iter().any(is_vouched_for) {
+                    self.refuted.extend(id.ok().filter(|_| !markers.is_empty()));
                     continue;
                 }
                 self.confirmed.insert(paths::bytes(directory).to_vec());

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
+use nix::unistd::{Whence, lseek};
 use sys::fs;
 
 const TAIL_SIZE: u64 = 64;
@@ -29,6 +30,8 @@ pub struct Remnant {
     tail: Vec<u8>,
     /// It starts and ends as text.
     is_text: bool,
+    /// It has no hole before this offset. A write past a cut leaves one, and a write of zeros does not.
+    first_hole: u64,
 }
 
 impl Remnant {
@@ -39,13 +42,14 @@ impl Remnant {
         let tail: Option<Vec<u8>> = tail_of(&file, remnant.length);
         let has_no_zero = |bytes: &Option<Vec<u8>>| bytes.as_ref().is_some_and(|bytes| !bytes.contains(&0));
         remnant.is_text = has_no_zero(&tail) && has_no_zero(&tail_of(&file, remnant.length.min(TAIL_SIZE)));
+        remnant.first_hole = first_hole(&file).unwrap_or(0);
         remnant.tail = tail.filter(|_| matches!(keeps, Keeps::Content)).unwrap_or_default();
         remnant
     }
 
     pub fn reduce_to(&mut self, keeps: Keeps) {
         if let Keeps::Length(length) = keeps {
-            *self = Self { length: self.length.min(length), tail: Vec::new(), is_text: self.is_text };
+            *self = Self { length: self.length.min(length), tail: Vec::new(), ..*self };
         }
     }
 
@@ -63,8 +67,12 @@ impl Remnant {
     }
 
     pub fn is_missing_from(&self, file: &File) -> bool {
+        if self.is_empty() {
+            return false;
+        }
         match tail_of(file, self.length) {
             None => true,
+            _ if first_hole(file).is_ok_and(|hole| hole < self.first_hole.min(self.length)) => true,
             Some(tail) if self.tail.is_empty() => tail.ends_with(&[0]) && self.is_followed_by_text(file),
             Some(tail) => tail != self.tail,
         }
@@ -76,6 +84,10 @@ impl Remnant {
         let added: usize = size.saturating_sub(self.length).min(TAIL_SIZE) as usize;
         self.is_text && added > 0 && tail_of(file, size).is_some_and(|tail| !tail[tail.len() - added..].contains(&0))
     }
+}
+
+fn first_hole(file: &File) -> nix::Result<u64> {
+    lseek(file, 0, Whence::SeekHole).map(|offset| offset as u64)
 }
 
 fn tail_of(file: &File, length: u64) -> Option<Vec<u8>> {

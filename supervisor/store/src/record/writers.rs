@@ -22,7 +22,6 @@ use sys::fs::{self, Stat};
 use super::large::LargeCopy;
 use super::remnant::Remnant;
 use super::removed::Removed;
-use crate::SMALL_SIZE;
 use crate::state::FileState;
 
 /// Watches count against a limit that the user's editor shares.
@@ -116,9 +115,7 @@ impl Written {
 
     /// The session is about to remove the file, which has this `stat`.
     pub fn prepare_removal(&mut self, stat: &Stat) {
-        // A copy of a large file is slow, so it is not made for a new one that nobody has opened since it was created.
-        let is_worth_a_copy: bool = stat.size > 0 && (stat.size <= SMALL_SIZE || self.was_opened);
-        self.is_in_doubt = !self.seems_closed() && !self.had_other_writer() && stat.links == 1 && is_worth_a_copy;
+        self.is_in_doubt = !self.seems_closed() && !self.had_other_writer() && stat.links == 1 && stat.size > 0;
     }
 
     fn look_for_cut(&mut self) {

@@ -2,7 +2,6 @@
 
 mod together;
 
-use std::cell::OnceCell;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -58,7 +57,7 @@ struct Planner<'a> {
     /// For each group that stays, the path that is the cause.
     causes: FxHashMap<usize, u32>,
     reasons: FxHashMap<u32, Reason>,
-    open_for_writing: OnceCell<FxHashSet<PathBuf>>,
+    writers: proc::Writers,
 }
 
 impl Plan {
@@ -84,7 +83,7 @@ impl Plan {
             edited_at: FxHashMap::default(),
             causes: FxHashMap::default(),
             reasons: FxHashMap::default(),
-            open_for_writing: OnceCell::new(),
+            writers: proc::Writers::default(),
         };
         let mut order: Vec<u32> = planner.select(selection);
         let mut progress = Progress::on_terminal();
@@ -426,9 +425,7 @@ impl Planner<'_> {
 
     fn has_writer(&self, path: &Path) -> bool {
         let found = self.histories.contents.tree.borrow_mut().find(path).ok().flatten();
-        let opened = found.and_then(|(handle, stat)| fs::open_own(&handle, &stat).ok());
-        let by_search = || self.open_for_writing.get_or_init(|| proc::open_for_writing(&proc::all())).contains(path);
-        opened.and_then(fs::has_writer).unwrap_or_else(by_search)
+        self.writers.exist(path, found.and_then(|(handle, stat)| fs::open_own(&handle, &stat).ok()))
     }
 
     fn keep(&mut self, index: u32, reason: Reason) {
