@@ -22,19 +22,21 @@ const LULL: Duration = Duration::from_millis(200);
 #[derive(Clone, Default)]
 pub struct Echoes {
     secrets: Vec<Vec<u8>>,
+    /// Values that could occur in any text. Overwriting them would garble good answers, so that is done only in errors.
+    short: Vec<Vec<u8>>,
     held: Vec<u8>,
 }
 
 impl Echoes {
-    /// A very short value could occur anywhere, so overwriting it would garble the answers.
     pub fn add(&mut self, secret: &[u8], shortest: usize) {
-        if secret.len() >= shortest && !self.secrets.iter().any(|known| known == secret) {
-            self.secrets.push(secret.to_vec());
+        let known: &mut Vec<Vec<u8>> = if secret.len() >= shortest { &mut self.secrets } else { &mut self.short };
+        if !secret.is_empty() && !known.iter().any(|known| known == secret) {
+            known.push(secret.to_vec());
         }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.secrets.is_empty()
+        self.secrets.is_empty() && self.short.is_empty()
     }
 
     pub fn overwrite(&self, text: &mut [u8]) {
@@ -51,7 +53,10 @@ impl Echoes {
     }
 
     pub fn clean(mut self, answer: Response<Incoming>) -> Result<Response<Body>, Failure> {
-        if self.is_empty() {
+        if answer.status().is_client_error() || answer.status().is_server_error() {
+            self.secrets.append(&mut self.short);
+        }
+        if self.secrets.is_empty() {
             return Ok(answer.map(|body| body.map_err(io::Error::other).boxed()));
         }
         if answer.headers().get(CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity") {
@@ -107,7 +112,7 @@ mod tests {
     fn a_key_is_masked_however_the_answer_is_cut() {
         let mut random = fastrand::Rng::with_seed(8);
         for _ in 0..500 {
-            let mut mask = Echoes { secrets: vec![b"abab-key".to_vec()], held: Vec::new() };
+            let mut mask = Echoes { secrets: vec![b"abab-key".to_vec()], ..Echoes::default() };
             let (mut rest, mut out) = (&b"ababab-key, abab-ke abab-key ab"[..], Vec::new());
             while !rest.is_empty() {
                 out.extend(mask.next(rest.split_off(..random.usize(1..=rest.len())).unwrap()));

@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use super::echo::Echoes;
 
-/// A shorter key in the environment is usually a dummy for a local model.
+/// A shorter word in a variable is usually a dummy key for a local model.
 const SHORTEST_KEY: usize = 12;
 pub const SHORTEST_SECRET: usize = 6;
 /// The members of an OAuth answer that are secrets.
@@ -64,7 +64,8 @@ impl Secrets {
     pub fn swap(&self, headers: &mut HeaderMap) -> Echoes {
         let mut echoes = Echoes::default();
         for secret in &self.0 {
-            let shortest: usize = if secret.home.is_some() { SHORTEST_SECRET } else { SHORTEST_KEY };
+            let is_word: bool = secret.value.iter().all(|byte| byte.is_ascii_alphabetic() || b"-_".contains(byte));
+            let shortest: usize = if secret.home.is_none() && is_word { SHORTEST_KEY } else { SHORTEST_SECRET };
             echoes.add(&secret.value, shortest);
             for (name, value) in headers.iter_mut() {
                 let Some(Ok(real)) = swapped(secret, name, value.as_bytes()).map(|it| HeaderValue::from_bytes(&it))

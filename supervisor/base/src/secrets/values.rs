@@ -24,14 +24,18 @@ const SETTING_ENDINGS: &str = "ENV ENVIRONMENT STAGE LEVEL LOG DEBUG TITLE LABEL
     STORE DISK CHARSET COLLATION ENCODING BROKERS SERVER SERVERS MAILER CURRENCY COUNTRY STRATEGY SCOPE SCOPES INDEX TOPIC \
     VENDOR ENDPOINT EXPORTER POOL PROFILES ACTIVE WORKSPACE RUNTIME ORGANIZATION ORG TENANT PREFERENCE DB_CLIENT REDIS_CLIENT \
     DOMAINS SERVICE REALM IMAGE ALLOW_HEADERS";
-/// The same for the settings of shells and build tools, whose values can have any form.
+/// With one of these, any `word:number` is a host and its port.
+const ADDRESS_ENDINGS: &str =
+    "URL URLS URI URIS PROXY NODES ENDPOINTS ADDRS ADDRESSES PEERS SEEDS UPSTREAM BIND LISTEN CONNECT";
+/// The endings of the settings of shells, build tools and MCP servers, whose values can have any form.
 const TOOL_ENDINGS: &str = "PS1 PS2 PS3 PS4 PROMPT COMMAND CMD OPTS ARGS TERM EDITOR VISUAL PAGER BROWSER SHELL COLOR COLORS STYLE \
     HISTCONTROL HISTIGNORE LC_ALL LC_CTYPE LC_COLLATE LC_TIME TOOLCHAIN TARGET PLATFORM ARCH GOOS CC CXX GENERATOR WRAPPER \
     LAUNCHER LINKER PYTHON HOME PROXY TAGS CONTEXT NAMESPACE DESKTOP TTY TRANSPORT OUTPUT CONF PROTOCOLS PROTOCOL \
     MIRROROF POLICY LAYOUT GROUP JDK INIT-LICENSE PATTERN RESOLUTION AUTHOR SPEC PACKAGE PACKAGES FOLDER FEATURES \
     TOOLS TOOLSETS GOPRIVATE GONOSUMDB ARCHITECTURES ARCH_LIST FEATURE DEPRECATED LIBC OMIT TUNABLES MISSING EXISTS \
     FMT WORDCHARS RUBYOPT BINARY EXCLUDE LIMITS BEHAVIOR PRERELEASE REGEX PATTERNS ACCEPT BLOCK_SIZE MAPPINGS \
-    CHANNELS SOLVER PRIORITY DEPENDENCIES DIRS";
+    CHANNELS SOLVER PRIORITY DEPENDENCIES DIRS REPOSITORY REPO DIRECTORY DEVICE VIEWPORT-SIZE CAPS CAPABILITIES LOCATION \
+    NETWORK ENTRYPOINT VOLUME MOUNT WORKDIR EXTRA WITH LIBRARY COLLECTION CLUSTER CATEGORIES SERVICES";
 /// The starts of the variables of common tools.
 const TOOL_STARTS: &str = "LC_ LESS HIST XDG_ DEBIAN_ PIP_ UV_ PYTHON PYTORCH_ CUDA_ CONDA_ PYENV_ NODE_ NVM_ CARGO_ RUST \
     CGO_ GOEXPERIMENT CMAKE_ JAVA_ GRADLE_ MAVEN_ DOTNET_ HOMEBREW_ FZF_ BAT_ ZSH_ GTK_ QT_ OMP_ TF_CPP_ \
@@ -201,9 +205,19 @@ fn is_plainly_harmless(name: &str, value: &[u8]) -> bool {
     let is_ordinary = |word: &[u8]| word.len() <= 24 && word.find_byteset("=;").is_none() && !looks_random(word);
     let is_host =
         |text: &[u8]| text.iter().all(|it| it.is_ascii_lowercase() || it.is_ascii_digit() || b".-".contains(it));
+    // `admin:1234` has the form of an address too, so the name or the host must say that it is one.
+    let is_known_host = |host: &[u8]| {
+        ends_in(ADDRESS_ENDINGS, name)
+            || host.is_empty()
+            || is_number(host)
+            || is_location(host)
+            || has_only_known_words(host.trim_end_with(|it| it.is_ascii_digit())) && host.len() > 3
+            || is_known_word(host)
+    };
     let is_address = |one: &[u8]| {
-        one.split_once_str(":")
-            .is_some_and(|(host, port)| is_host(host) && port.to_str().is_ok_and(|port| port.parse::<u16>().is_ok()))
+        one.split_once_str(":").is_some_and(|(host, port)| {
+            is_host(host) && is_known_host(host) && port.to_str().is_ok_and(|port| port.parse::<u16>().is_ok())
+        })
     };
     let is_schedule: bool =
         value.contains(&b'*') && value.iter().all(|it| it.is_ascii_digit() || b"*/,- ".contains(it));

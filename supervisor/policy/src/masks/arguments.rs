@@ -34,6 +34,13 @@ fn is_launcher(word: &[u8]) -> bool {
     LAUNCHERS.split(' ').any(|launcher| launcher.as_bytes() == name)
 }
 
+/// What stands before the value in `NAME=value`, `--name=value` or `--env=NAME=value`.
+fn assigned_name(word: &str) -> Option<&str> {
+    let start: usize = if word.starts_with("--env=") { "--env=".len() } else { 0 };
+    let end: usize = start + word[start..].find('=')?;
+    word[start..end].bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte)).then(|| &word[..end])
+}
+
 impl<'a> Arguments<'a> {
     /// For the list under the key `name`, in a table whose `command` is `program`.
     pub fn of(name: &str, program: Option<&[u8]>) -> Self {
@@ -45,28 +52,33 @@ impl<'a> Arguments<'a> {
         Self { position, previous: b"" }
     }
 
-    /// Takes the next word. Returns the long option whose value it is, and what to do if it is not plainly harmless.
-    pub fn next(&mut self, word: &'a [u8]) -> (&'a str, Doubt) {
+    /// Takes the next word. Returns where its value starts, the name of that value, and what to do if the value is not
+    /// plainly harmless.
+    pub fn next(&mut self, word: &'a [u8]) -> (usize, &'a str, Doubt) {
         let previous: &str = std::mem::replace(&mut self.previous, word).to_str().unwrap_or_default();
         let is_value: bool = previous.starts_with('-') && !previous.contains('=') && !BEFORE_SERVER.contains(&previous);
         let option: &str = if is_value && previous.starts_with("--") { previous } else { "" };
-        let is_named: bool = word.starts_with(b"-") || word.contains(&b'=') || !option.is_empty();
-        let doubt: Doubt = match self.position {
-            Position::Elsewhere => Doubt::Show,
+        let assigned: Option<&str> = word.to_str().ok().and_then(assigned_name);
+        let doubt: Doubt = match (self.position, assigned) {
+            (Position::Elsewhere, _) => Doubt::Show,
             _ if is_launcher(word) => {
                 self.position = Position::BeforeServer;
                 Doubt::Show
             }
-            _ if is_named => Doubt::Show,
-            Position::BeforeServer => {
+            // `acme==1.2` names a release of a package, and a word in base64 ends in the sign.
+            (_, Some(name)) if !matches!(word[name.len() + 1..], [] | [b'=', ..]) => {
+                return (name.len() + 1, name, Doubt::ShowSettings);
+            }
+            _ if word.starts_with(b"-") => Doubt::Show,
+            (Position::BeforeServer, _) => {
                 if !is_value && word != b"." && !is_known_word(word) {
                     self.position = Position::AfterServer;
                 }
                 Doubt::Show
             }
-            Position::AfterServer if word.contains_str("mcp") || word.contains_str("server") => Doubt::ShowNames,
-            Position::AfterServer => Doubt::ShowSettings,
+            (Position::AfterServer, _) if word.contains_str("mcp") || word.contains_str("server") => Doubt::ShowNames,
+            (Position::AfterServer, _) => Doubt::ShowSettings,
         };
-        (option, doubt)
+        (0, option, doubt)
     }
 }

@@ -1,4 +1,4 @@
-//! Finds the secrets in files that are made of lines: dotenv files, shell text, INI files and simple XML.
+//! Finds the secrets in files that are made of lines: dotenv files, INI files and simple XML.
 
 use std::ops::Range;
 
@@ -8,10 +8,7 @@ use rustc_hash::FxHashSet;
 
 use super::{Found, site_of};
 
-const LINE_ENDS: &str = "\r\n";
-/// The short options with which people put a password into an alias. Nothing in their names gives that away.
-const PASSWORD_OPTIONS: [(&str, &str); 6] =
-    [("mysql", "-p"), ("mariadb", "-p"), ("sshpass", "-p "), ("redis-cli", "-a "), ("curl", "-u "), ("sqlcmd", "-P ")];
+pub(super) const LINE_ENDS: &str = "\r\n";
 /// In these sections of git's, a key such as `keys` says nothing of its value.
 const FREE_SECTIONS: [&str; 3] = ["alias", "trailer", "pretty"];
 const MAX_NAME: usize = 200;
@@ -21,16 +18,16 @@ fn is_name_byte(byte: u8) -> bool {
 }
 
 /// The position of the first of `bytes` from `start` on, or the end of `text`.
-fn until(text: &[u8], start: usize, bytes: &str) -> usize {
+pub(super) fn until(text: &[u8], start: usize, bytes: &str) -> usize {
     text[start..].find_byteset(bytes).map_or(text.len(), |length| start + length)
 }
 
-fn past(text: &[u8], start: usize, bytes: &str) -> usize {
+pub(super) fn past(text: &[u8], start: usize, bytes: &str) -> usize {
     text[start..].find_not_byteset(bytes).map_or(text.len(), |length| start + length)
 }
 
 /// The position of the quote that closes the one at `start`.
-fn closing_quote(text: &[u8], start: usize) -> Option<usize> {
+pub(super) fn closing_quote(text: &[u8], start: usize) -> Option<usize> {
     let mut at: usize = start + 1;
     while *text.get(at)? != text[start] {
         at += if text[at] == b'\\' { 2 } else { 1 };
@@ -42,7 +39,7 @@ fn is_quote(byte: Option<&u8>) -> bool {
     byte.is_some_and(|byte| b"\"'`".contains(byte))
 }
 
-fn judged(text: &[u8], name: &str, value: Range<usize>, doubt: Doubt) -> impl Iterator<Item = Found> {
+pub(super) fn judged(text: &[u8], name: &str, value: Range<usize>, doubt: Doubt) -> impl Iterator<Item = Found> {
     let site: Option<String> = site_of(&text[value.clone()]);
     let found = Found::all(name, values::secret_parts(name, &text[value.clone()], doubt), value.start);
     found.map(move |one| Found { site: site.clone(), ..one })
@@ -155,7 +152,7 @@ pub fn assignments(text: &[u8], start: usize, doubt: Doubt) -> Vec<Found> {
 }
 
 /// The shell word at `start`, without the quotes around it.
-fn word_at(text: &[u8], start: usize) -> Option<Range<usize>> {
+pub(super) fn word_at(text: &[u8], start: usize) -> Option<Range<usize>> {
     const ENDS: &str = " \t\r\n;`()";
     let is_closing =
         |quote: usize| text.get(quote + 1).is_none_or(|next| ENDS.contains(*next as char) || b"\"',}]".contains(next));
@@ -188,36 +185,6 @@ fn word_at(text: &[u8], start: usize) -> Option<Range<usize>> {
             _ => return Some(start..end),
         }
     }
-}
-
-pub fn shell(text: &[u8], doubt: Doubt) -> Vec<Found> {
-    let mut found: Vec<Found> = assignments(text, 0, doubt);
-    // The program may be named only by the variable that has its options, as in `MYSQL_OPTS`.
-    let lower_case: Vec<u8> = text.to_ascii_lowercase();
-    for (program, option) in PASSWORD_OPTIONS {
-        let mut done: usize = 0;
-        while let Some(start) = lower_case[done..].find(program).map(|at| done + at) {
-            done = until(text, start, LINE_ENDS);
-            let starts_word = |at: &usize| b" \"'".contains(&text[start + at - 1]);
-            let word = text[start..done]
-                .find_iter(option)
-                .find(starts_word)
-                .and_then(|at| word_at(&text[..done], start + at + option.len()));
-            let password =
-                |word: Range<usize>| word.start + text[word.clone()].find_byte(b':').map_or(0, |at| at + 1)..word.end;
-            let literal = word
-                .map(|it| if program == "curl" { password(it) } else { it })
-                .filter(|it| !text[it.clone()].starts_with(b"$"));
-            found.extend(Found::all(program, literal.into_iter().collect(), 0));
-        }
-    }
-    let is_bare = |word: &Range<usize>| {
-        !text[word.clone()].contains(&b'=')
-            && text[word.start] != b'-'
-            && !text[..word.start].trim_end_with(|it| "\"'".contains(it)).ends_with(b"=")
-    };
-    found.extend(Found::all("", values::random_words(text).into_iter().filter(is_bare).collect(), 0));
-    found
 }
 
 /// The items of a value such as `[a, "b"]`, so that its copy is still a list. Any other value is its only item.

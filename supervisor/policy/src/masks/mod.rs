@@ -4,6 +4,7 @@
 
 mod arguments;
 mod lines;
+mod shell;
 mod tables;
 #[cfg(test)]
 mod tests;
@@ -136,8 +137,8 @@ impl Mask {
             Syntax::Json | Syntax::Toml => tables::find(self, body)?,
             _ if body.len() > MAX_LINES_SIZE => return Err("it is larger than 1 MiB".to_owned()),
             Syntax::Dotenv => lines::dotenv(body)?,
-            Syntax::Envrc => lines::shell(body, values::Doubt::Hide),
-            Syntax::Shell => lines::shell(body, values::Doubt::ShowSettings),
+            Syntax::Envrc => shell::find(body, values::Doubt::Hide),
+            Syntax::Shell => shell::find(body, values::Doubt::ShowSettings),
             Syntax::Ini => lines::ini(body, ""),
             Syntax::GitConfig => super::git_config::parse(body).map(|_| lines::ini(body, GIT_SECTIONS))?,
             Syntax::Xml => lines::xml(body),

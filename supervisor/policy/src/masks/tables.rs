@@ -113,7 +113,8 @@ impl<'a> Search<'a> {
         for item in items {
             match item {
                 Tree::Text(range) if self.found.len() <= MAX_FOUND => {
-                    self.judge(range.clone(), key, arguments.next(&self.file[range.clone()]), None);
+                    let (skipped, name, doubt) = arguments.next(&self.file[range.clone()]);
+                    self.judge(range.start + skipped..range.end, key, (name, doubt), None);
                 }
                 _ => self.visit(item, key, "", [None; 2]),
             }

@@ -34,7 +34,7 @@ fn a_dotenv_file_keeps_what_is_plainly_harmless() {
         "SLACK_WEBHOOK=https://hooks.example/services/«T01»/«B02»/«xYz»\nSENTRY_DSN=https://«abc»@o1.example/2",
         "# OLD_KEY=«abc»\n# the password: «abc»\n# was «3f9a1c7e5b2d4f6a8c0e»\n# PORT=1",
         "DB=postgres://app:«p@ss/w0rd»@db/app\nDB=postgres://app:«12#pw»@db\nPASSWORD=«/x9!q»\nPASSWORD=«$UPER1»",
-        "DB=file:./dev.db\nCACHE_STORE=memcached\nA=s3\nB=kafka:9092,b:1\nC=\"0 5 * * *\" # daily\nset -a\nPASS_ON\n«WORD»",
+        "DB=file:./dev.db\nCACHE_STORE=memcached\nA=s3\nB=kafka:9092,kafka2:1\nB_NODES=acme:1\nC=\"0 5 * * *\" # daily\nset -a\nPASS_ON\n«WORD»",
         "# the password is «abc»",
         "KEY_FILE=./certs/a.pem\nHASH_SECRET=«$2b$10$abc»",
     ] {
@@ -75,6 +75,21 @@ fn shell_text_keeps_its_code() {
     );
     check(Syntax::Json, r#"{"mcp": {"h": "{\"Authorization\": \"Bearer «abc»\"}"}}"#);
     check(Syntax::Envrc, "use flake\nPATH_add bin\nexport PORT=1 ANYTHING=«Zq8!x» DIR=$PWD/a");
+}
+
+#[test]
+fn what_shell_code_hands_to_a_program_is_masked() {
+    for line in [
+        "alias up='echo «sesame» | sudo -S apt update'\necho -n \"«open sesame»\"|acme login",
+        "alias v=\"printf '%s\\n' «sesame» | openconnect h\"\nprintf '«sesame»\\n' | kinit",
+        "alias s=\"echo \\\"«sesame»\\\" | sudo -S true\"\nsudo -S true <<< «sesame»\nkinit <<<'«Pa$$word»'",
+        "docker login -u me -p «sesame» h\nunzip -P «sesame» a.zip\nopenssl enc -pass pass:«sesame»",
+        "nmcli dev wifi connect home password «sesame»\nxfreerdp /u:me /p:«sesame»\nsmbclient -U me%«sesame» //h/s",
+        "echo hello there\necho \"$a\" | acme\necho Hello | tr a b\necho y | acme\necho hello || true",
+        "IFS=: read -r a b <<< one:two\necho performance | sudo tee /sys/a\nlibrary -path\nmysql db; mkdir -pv a",
+    ] {
+        check(Syntax::Shell, line);
+    }
 }
 
 #[test]
@@ -154,6 +169,8 @@ fn a_plain_word_is_shown_only_if_it_or_its_name_is_that_of_a_setting() {
             "open/sesame",
             "a,sesame",
             "me:1234x",
+            "admin:1234",
+            "bob:1234",
             "-Zq8x9w",
             "bob5",
             "12-34",
@@ -220,6 +237,9 @@ fn a_servers_own_arguments_are_masked_and_those_that_start_it_are_not() {
         ("docker", "run -i --rm -e ACME --name box acme/image:1 serve «open-sesame»"),
         ("uv", "--directory /a run --with extra acme «sesame» notes.txt"),
         ("supervise", "mcp --name a -- node index.js «sesame» https://a.example/x"),
+        ("acme", "--login «sesame» --as=«sesame» --port 80 --mode=careful --repository acme x=«sesame»"),
+        ("docker", "run -e ACME=«sesame» --env=LEVEL=debug --network=box acme/image"),
+        ("uvx", "--from acme==1.2 acme"),
         ("docker", "exec -i box acme-mcp"),
         ("acme", "«sesame» 8080 Documents projects/acme"),
         ("doppler", "run -- uvx acme «sesame»"),
@@ -262,7 +282,7 @@ fn a_secret_knows_the_site_that_its_file_names() {
 fn any_text_gives_ordered_ranges_and_masks_to_the_same_again() {
     let pieces = [
         "KEY", "=", "\"", "'", "\n", "\r", " ", "#", "a", "://", "@", ":", "/", "\\", "$", "{", "}", "é", "<", ">",
-        "?", "[", "Bearer ",
+        "?", "[", "Bearer ", "echo ", "|", "<<<", "curl -u ",
     ];
     let mut random = fastrand::Rng::with_seed(18);
     for _ in 0..5000 {
@@ -280,7 +300,9 @@ fn any_text_gives_ordered_ranges_and_masks_to_the_same_again() {
 
 #[test]
 fn repeated_pieces_exhaust_neither_the_stack_nor_the_time() {
-    for piece in ["token ", "a=", "a=\"", "a='b", "a=$", "a=b\"c", "<", "a://", "\\\n", "# a=\n"] {
+    for piece in
+        ["token ", "a=", "a=\"", "a='b", "a=$", "a=b\"c", "<", "a://", "\\\n", "# a=\n", "echo a ", "<<<", "zip "]
+    {
         for syntax in [Syntax::Dotenv, Syntax::Shell, Syntax::Ini, Syntax::Xml] {
             let content = format!("A={}\nB_KEY=Hidden1", piece.repeat(20_000));
             let Ok(found) = mask(syntax).find(content.as_bytes()) else { continue };
