@@ -98,6 +98,21 @@ fn a_request_needs_the_token_the_host_and_the_origin() {
 }
 
 #[test]
+fn the_token_is_of_no_use_to_another_user() {
+    if !privileged("another user") {
+        return;
+    }
+    let scene = Scene::new(users()[0]);
+    let monitor = Monitor::start(&scene);
+    let (token, port) = (&monitor.token, monitor.port);
+    let fetch = format!("curl -s -H 'Authorization: Bearer {token}' http://127.0.0.1:{port}/api/changes/none");
+    assert!(!scene.plain(&fetch).ok().stdout.contains("only the programs"));
+    let mut other = std::process::Command::new("setpriv");
+    other.args(["--reuid=4242", "sh", "-c", &fetch]).env_clear();
+    scene.run(&mut other).ok().says("only the programs of the user");
+}
+
+#[test]
 fn no_grant_lets_a_session_reach_the_monitor_or_run_one() {
     each_user(|scene| {
         let (monitor, other) = (Monitor::start(scene), Server::tcp());

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use policy::files::SELF_PROTECTION;
 use policy::{Rule, Verdict, hosts};
 use rustc_hash::FxHashSet;
+pub use table::user_of;
 
 pub static OWN_SERVER: Rule = Rule::allow("own-server", "the session itself listens there");
 

@@ -27,10 +27,8 @@ impl Monitor {
             "a session cannot run the monitor; use another terminal"
         );
         let server = Server::bind(places, self.port.unwrap_or(0), self.dir.as_deref())?;
-        // The URL is only printed. A browser that we started would have the token on its command line, which a session
-        // can read.
         writeln!(io::stdout(), "{}", server.url())?;
-        say("paste this address into a browser, and keep it to yourself; Ctrl-C ends the monitor");
+        say("open this address in a browser, and keep it to yourself; Ctrl-C ends the monitor");
         server.run()
     }
 }

@@ -1,13 +1,19 @@
 //! Checks that a request comes from the user's own monitor page.
 
+use std::net::{Ipv4Addr, SocketAddr};
+
 use base::random;
+use enforce::listeners::user_of;
 use hyper::HeaderMap;
 use hyper::header::{AUTHORIZATION, HOST, HeaderName, ORIGIN};
+use nix::unistd::geteuid;
 use subtle::ConstantTimeEq;
 
 pub struct RequestAuth {
     port: u16,
     token: String,
+    /// The users whose programs may connect.
+    users: Vec<u32>,
 }
 
 /// Returns a header's value. A header that is given twice counts as missing.
@@ -18,7 +24,15 @@ fn only(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
 
 impl RequestAuth {
     pub fn new(port: u16) -> anyhow::Result<Self> {
-        Ok(Self { port, token: random::token::<32>()? })
+        // After `sudo` or `su`, the browser still belongs to the user who logged in.
+        let earlier = [std::env::var("SUDO_UID").ok(), std::fs::read_to_string("/proc/self/loginuid").ok()];
+        let earlier = earlier.into_iter().flatten().filter_map(|user| user.parse::<u32>().ok());
+        Ok(Self { port, token: random::token::<32>()?, users: earlier.chain([0, geteuid().as_raw()]).collect() })
+    }
+
+    /// A click on the URL can put the token on the browser's command line, which every user of the machine can read.
+    pub fn is_own_user(&self, client: SocketAddr) -> bool {
+        user_of(client, (Ipv4Addr::LOCALHOST, self.port).into()).is_some_and(|user| self.users.contains(&user))
     }
 
     /// Returns the page's URL. The token is in the fragment, which a browser never sends to a server.

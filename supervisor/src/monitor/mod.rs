@@ -85,11 +85,12 @@ impl Server {
         let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         loop {
             let place = room.clone().acquire_owned().await?;
-            let (stream, _) = next_connection(&listener).await;
+            let (stream, client) = next_connection(&listener).await;
             let shared: Arc<Shared> = self.shared.clone();
+            let is_own_user: bool = shared.auth.is_own_user(client);
             let service = service_fn(move |request| {
                 let responding = routes::respond(shared.clone(), request);
-                async { Ok::<_, Infallible>(responding.await) }
+                async move { Ok::<_, Infallible>(if is_own_user { responding.await } else { routes::other_user() }) }
             });
             let mut server = hyper::server::conn::http1::Builder::new();
             server.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(MAX_HEAD);

@@ -87,6 +87,10 @@ fn refusal(status: StatusCode, why: &str) -> Reply {
     data(status, &json!({"error": text::escape(why.as_bytes())}))
 }
 
+pub fn other_user() -> Reply {
+    refusal(StatusCode::FORBIDDEN, "only the programs of the user who started the monitor can connect to it")
+}
+
 fn asset(name: &str) -> Option<Reply> {
     let (name, content) = PAGE.iter().find(|(known, _)| *known == name)?;
     let kind: &str = match name.rsplit_once('.')?.1 {

@@ -1,4 +1,4 @@
-//! The kernel's list of listening TCP sockets.
+//! The kernel's list of TCP sockets.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -19,6 +19,19 @@ pub fn listening(with_ipv4: bool) -> io::Result<Vec<Row>> {
         rows.extend(by_netlink(family).or_else(|_| by_file(file))?);
     }
     Ok(rows)
+}
+
+/// The user whose open socket at `client` is connected to `server`.
+pub fn user_of(client: SocketAddr, server: SocketAddr) -> Option<u32> {
+    let user = |line: String| {
+        let fields: Vec<&str> = line.split_whitespace().collect();
+        // A socket that has been closed has no inode, and shows as root's.
+        let is_it: bool = file_row(&fields).is_some_and(|(address, inode)| address == client && inode != 0);
+        (is_it && file_address(fields[2])? == server).then(|| fields[7].parse().ok())?
+    };
+    // The kernel can skip a row while other connections come and go.
+    let files = ["/proc/net/tcp", "/proc/net/tcp6"].repeat(3).into_iter().filter_map(|name| File::open(name).ok());
+    files.flat_map(|file| BufReader::new(file).lines().map_while(Result::ok)).find_map(user)
 }
 
 fn not_understood() -> io::Error {
@@ -84,11 +97,15 @@ fn by_file(name: &str) -> io::Result<Vec<Row>> {
 }
 
 fn file_row(fields: &[&str]) -> Option<Row> {
-    let (ip, port) = fields.get(1)?.split_once(':')?;
+    Some((file_address(fields.get(1)?)?, fields.get(9)?.parse().ok()?))
+}
+
+fn file_address(field: &str) -> Option<SocketAddr> {
+    let (ip, port) = field.split_once(':')?;
     let words: Vec<u8> = hex::decode(ip).ok()?;
     let bytes: Vec<u8> =
         words.as_chunks::<4>().0.iter().flat_map(|word| u32::from_be_bytes(*word).to_ne_bytes()).collect();
-    Some((SocketAddr::new(ip_of(&bytes)?, u16::from_str_radix(port, 16).ok()?), fields.get(9)?.parse().ok()?))
+    Some(SocketAddr::new(ip_of(&bytes)?, u16::from_str_radix(port, 16).ok()?))
 }
 
 #[cfg(test)]
