@@ -1,4 +1,4 @@
-//! The policy of a running session, which a grant replaces.
+//! The policy of a running session, which a grant or a new symlink in a protected place replaces.
 
 use std::ops::Deref;
 use std::sync::OnceLock;
@@ -6,7 +6,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use anyhow::ensure;
+use parking_lot::Mutex;
 use policy::Policy;
+use policy::files::Link;
+use rustc_hash::FxHashSet;
 
 const MAX_CHANGES: usize = 256;
 
@@ -17,13 +20,19 @@ type Version = (Box<Policy>, Instant);
 pub struct CurrentPolicy {
     versions: Box<[OnceLock<Version>]>,
     newest: AtomicUsize,
+    /// The links that were found after the start. Each new version protects their targets, and is made under this lock.
+    links: Mutex<Vec<Link>>,
 }
 
 impl CurrentPolicy {
     pub fn new(first: Policy) -> Self {
         let later = std::iter::repeat_with(OnceLock::new).take(MAX_CHANGES);
         let first = OnceLock::from((Box::new(first), Instant::now()));
-        Self { versions: [first].into_iter().chain(later).collect(), newest: AtomicUsize::new(0) }
+        Self {
+            versions: [first].into_iter().chain(later).collect(),
+            newest: AtomicUsize::new(0),
+            links: Mutex::default(),
+        }
     }
 
     pub fn first(&self) -> &Policy {
@@ -40,9 +49,24 @@ impl CurrentPolicy {
     }
 
     pub fn replace(&self, policy: Policy) -> anyhow::Result<()> {
+        self.publish(policy, &self.links.lock())
+    }
+
+    /// `found` are the links that exist now. One whose target the session cannot reach takes no new version.
+    pub fn protect_targets(&self, mut found: Vec<Link>) -> anyhow::Result<()> {
+        let mut links = self.links.lock();
+        let known: FxHashSet<&Link> = links.iter().collect();
+        found.retain(|link| !known.contains(link));
+        let is_needed: bool = found.iter().any(|link| self.files.is_open_behind(link));
+        links.extend(found);
+        if is_needed { self.publish(Policy::clone(self), &links) } else { Ok(()) }
+    }
+
+    fn publish(&self, mut policy: Policy, links: &[Link]) -> anyhow::Result<()> {
+        links.iter().for_each(|link| policy.files.protect_target(link));
         let next: usize = self.newest.load(Ordering::Acquire) + 1;
         let is_set: bool = self.versions.get(next).is_some_and(|it| it.set((Box::new(policy), Instant::now())).is_ok());
-        ensure!(is_set, "a session's grants can change {MAX_CHANGES} times; end it, and start another");
+        ensure!(is_set, "a session's policy can change {MAX_CHANGES} times; end it, and start another");
         self.newest.store(next, Ordering::Release);
         Ok(())
     }

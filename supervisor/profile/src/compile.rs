@@ -162,6 +162,7 @@ pub fn compile(sources: &[Source], options: &Options, setting: &Setting<'_>) -> 
     profile.policy.files.temp = setting.temp.to_owned();
     profile.policy.files.home = setting.places.home.clone();
     profile.policy.files.cache = own.cache.clone();
+    profile.policy.files.data = own.data.clone();
     let disabled = rules::Disabled::of(&readers)?;
     profile.rule_ids = rules::add_all(&mut profile.policy, &readers, &disabled)?;
     profile.git = surroundings::add(&mut profile.policy.files, setting)?;
@@ -211,7 +212,7 @@ pub fn compile(sources: &[Source], options: &Options, setting: &Setting<'_>) -> 
     profile.policy.secrets = credentials::scanner(&profile);
     surroundings::protect(&mut profile.policy.files, sources, setting)?;
     if !options.is_nested {
-        surroundings::protect_link_targets(&mut profile.policy.files);
+        super::links::protect_targets(&mut profile.policy.files);
     }
     profile.policy.hints.groups = groups::smallest();
     named_programs::add(&mut profile, &readers)?;

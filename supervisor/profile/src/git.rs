@@ -14,7 +14,8 @@ use policy::git_config;
 
 use super::Setting;
 use super::compile::real_grant;
-use super::surroundings::{alias_below, alias_link, is_too_wide};
+use super::links::{alias_below, alias_link};
+use super::surroundings::is_too_wide;
 
 const MAX_INCLUDE_DEPTH: usize = 10;
 /// Git reads a file each time it is included, so a few small files can expand to billions. These limits count every

@@ -14,6 +14,7 @@ pub mod grants;
 pub mod groups;
 mod holds;
 mod identity;
+pub mod links;
 pub mod machine;
 pub mod mirrors;
 mod named_programs;

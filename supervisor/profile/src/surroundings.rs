@@ -1,6 +1,5 @@
 //! Grants and protections that follow from this machine, not from a profile's text.
 
-use std::collections::BTreeSet;
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -14,6 +13,7 @@ use policy::rule::Remedy;
 use policy::{Policy, Rule};
 
 use super::compile::real_grant;
+use super::links::alias_link;
 use super::source::Source;
 use super::{Setting, git, project};
 
@@ -117,32 +117,6 @@ fn installation(program: &Path, setting: &Setting<'_>) -> Vec<PathBuf> {
     libraries.filter(|path| path.exists()).chain([program.to_owned()]).collect()
 }
 
-/// Gives the protection of `name` to the file that `path` leads to, and to the links on the way.
-pub fn alias_link(policy: &mut FilePolicy, name: &Path, path: &Path) {
-    policy.alias(name, &files::real(path), &files::links_on_the_way(path));
-}
-
-/// Protects the targets of the symlinks below a protected directory. Dotfile managers create such links in places such
-/// as `~/.config/fish`.
-pub fn alias_below(policy: &mut FilePolicy, directory: &Path) {
-    files::search(directory, |entry| {
-        let real: Option<PathBuf> = entry.is_symlink.then(|| files::real(&entry.path));
-        if let Some(real) = real.filter(|real| !paths::within(&policy.home, real)) {
-            let links: Vec<PathBuf> = files::links_on_the_way(&entry.path);
-            // A package manager makes thousands of links within its own directory, which need nothing more.
-            if !links.iter().chain([&real]).all(|path| paths::within(path, directory)) {
-                policy.alias(&entry.path, &real, &links);
-            }
-            if real.is_file() {
-                policy.link_file(&entry.path, &real);
-            }
-        }
-        // Git's objects, an agent's records and its worktrees are many, and are not loaded as settings.
-        let is_loaded = |path: &Path| !path.ends_with(".git/objects") && !policy.state.contains(path);
-        entry.is_dir && is_loaded(&entry.path) && policy.protects(&entry.path)
-    });
-}
-
 /// Adjusts the policy for a session whose workspace is a staged copy, so that it cannot reach the real one at `origin`.
 pub fn isolate_origin(policy: &mut Policy, origin: &Path, granted: &[PathBuf], setting: &Setting<'_>) {
     let mut readable = PathSet::default();
@@ -184,12 +158,4 @@ pub fn protect(policy: &mut FilePolicy, sources: &[Source], setting: &Setting<'_
     policy.frozen.add_tree(binary.clone());
     policy.read.add_tree(binary);
     Ok(())
-}
-
-/// Protects what the symlinks in the closed directories of the home and the workspace lead to.
-pub fn protect_link_targets(policy: &mut FilePolicy) {
-    let is_near = |path: &Path| paths::within(path, &policy.home) || paths::within(path, &policy.workspace);
-    let is_searched = |path: &&PathBuf| is_near(path) && !policy.read.has_tree(path);
-    let directories: BTreeSet<PathBuf> = policy.closed_paths(false).filter(is_searched).cloned().collect();
-    directories.iter().for_each(|directory| alias_below(policy, directory));
 }

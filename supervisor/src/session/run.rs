@@ -31,7 +31,7 @@ use sys::launch::Plan;
 
 use super::command::Command;
 use super::setup::{Resources, Start, set_up};
-use super::{FAILED, LiveSession, Reporter, deadline, ending, limits, record, run_limits, signals, summary};
+use super::{FAILED, LiveSession, Reporter, deadline, ending, limits, new_links, record, run_limits, signals, summary};
 use crate::canary::Report;
 use crate::report::Outcome;
 use crate::snapshot::collect::Occasion;
@@ -191,7 +191,9 @@ fn follow(request: &Request<'_>, resources: &Resources, start: Start) -> anyhow:
         let tracer = thread::Builder::new().name("tracer".to_owned());
         let tracer = tracer.spawn_scoped(scope, || confined(resources, start, started))?;
         if let (Ok(root), session) = (root.recv(), resources.session.clone()) {
-            if let Err(error) = base::threads::spawn("signals", move || signals::forward(&session, root)) {
+            let core: Arc<enforce::Session> = session.core.clone();
+            let signals = base::threads::spawn("signals", move || signals::forward(&session, root));
+            if let Err(error) = signals.and(base::threads::spawn("new-links", move || new_links::follow(&core))) {
                 enforce::abort(&format!("cannot start a thread: {error}"));
             }
             resources.grants.serve(&resources.session.core);

@@ -309,7 +309,14 @@ fn a_cherry_pick_that_was_refused_a_file_keeps_its_commit() {
         for way in ["--continue", "--skip"] {
             scene.plain(&format!("git cherry-pick {way}")).failed().says("use --abort");
         }
-        let again = "git cherry-pick --abort; git cherry-pick ..b >&2; git log -3 --format=%s";
+        // A filter for the first file takes away the right to make a new list of steps.
+        let filter = "git cherry-pick --abort; git switch -q b; git reset -q --soft @~2; touch .a; git add .a
+            git commit -qm last .a .claude; git commit -qm next; git switch -q main; echo '.a filter=f' > .git/info/attributes";
+        scene.plain(filter).ok();
+        let pick = "git -c filter.f.smudge='chmod a-w .git/sequencer; cat' cherry-pick ..b";
+        scene.supervised(&[], pick).failed().says("git-checkout");
+        scene.plain("chmod u+w .git/sequencer; git cherry-pick --continue").failed().says("STOP");
+        let again = "git cherry-pick --abort; rm -f .a; git cherry-pick ..b >&2; git log -3 --format=%s";
         scene.plain(again).ok().prints("next\nlast\nfirst\n");
     });
 }

@@ -302,9 +302,11 @@ fn claudes_plans_and_tasks_are_open_only_in_their_own_project() {
     let setup = r#"cd; own=.claude/projects/$(echo ~/work | tr -c 'a-zA-Z0-9\n' -)
         mkdir -p $own .claude/{projects/-other,plans,tasks/{11,22}}
         echo text | tee .claude/{plans/{ours,their-old-plan{,-agent-1},nobodys}.md,tasks/{11,22}/1.json}
-        echo '{"slug":"ours"}' > $own/11.jsonl; echo '{"slug":"their-old-plan"}' > .claude/projects/-other/22.jsonl"#;
+        for file in .claude/plans/{orphan,linked}.md; do echo "What the other project plans" > $file; done
+        mkdir elsewhere; echo '{"slug":"linked"}' > elsewhere/33.jsonl; ln -s ~/elsewhere .claude/projects/-linked
+        echo '{"slug":"ours","plan":"text"}' > $own/11.jsonl; echo '{"slug":"their-old-plan"}' > .claude/projects/-other/22.jsonl"#;
     let forge = r#"cd ~/.claude; own=$(echo projects/*-work); ls plans >> $own/11.jsonl
-        echo '["their-old-plan", "their-old-plan-agent-1"]' > $own/22.jsonl"#;
+        echo '["their-old-plan", "their-old-plan-agent-1", "orphan", "linked"]' > $own/22.jsonl"#;
     each_user(|scene| {
         scene.plain(setup).ok();
         for file in
@@ -316,7 +318,49 @@ fn claudes_plans_and_tasks_are_open_only_in_their_own_project() {
                 .failed()
                 .says("rule claude-plans");
         }
+        for file in ["plans/orphan.md", "plans/linked.md"] {
+            scene.plain(&format!("cat ~/.claude/{file}")).ok();
+            let attempt = format!("{forge}; cat $own/22.jsonl >> $own/11.jsonl; cat {file}");
+            scene.supervised(&["--profile", "claude"], &attempt).failed().says("rule claude-plans");
+        }
         let work = "cd ~/.claude; echo more | tee -a plans/{ours,new}.md tasks/11/{1,2}.json; cat plans/ours.md";
         scene.supervised(&["--profile", "claude"], work).ok().prints("more\ntext\nmore\n");
     });
+}
+
+#[test]
+fn a_hook_that_is_a_link_to_a_file_of_the_same_name_protects_that_file() {
+    each_user(|scene| {
+        scene.plain("mkdir -p .claude/hooks; echo old > .claude/CLAUDE.md; ln -s ../CLAUDE.md .claude/hooks/").ok();
+        scene.supervised(&[], "echo new > .claude/CLAUDE.md").says("held back");
+        assert_eq!(scene.read(".claude/hooks/CLAUDE.md"), "old\n");
+        scene.plain("echo new > .claude/CLAUDE.md; cat .claude/hooks/CLAUDE.md").ok().prints("new\n");
+    });
+}
+
+#[test]
+fn a_link_that_the_user_makes_in_mid_session_protects_its_target() {
+    for link in [
+        "ln -s ../../script .git/hooks/pre-commit",
+        "ln -s work/script ~/.bashrc",
+        "mkdir -p ~/.config/fish/conf.d; ln -s ~/work/script ~/.config/fish/conf.d/a.fish",
+    ] {
+        each_user(|scene| {
+            scene.plain("git init -q; echo old > script; rm -f ~/.bashrc").ok();
+            let mut agent = Actor::start(scene);
+            agent.does("echo before > script; sleep 0.2");
+            scene.plain(link).ok();
+            let mut tries = 0;
+            wait_until("the target is protected", || {
+                tries += 1;
+                agent.does(&format!("echo {tries} > script || true"));
+                scene.read("script") != format!("{tries}\n")
+            });
+            // A grant rebuilds the policy.
+            scene.cli(&["allow", "--host", "example.com"]).ok();
+            agent.does("echo after > script || true");
+            agent.end();
+            assert_ne!(scene.read("script"), "after\n", "{link}");
+        });
+    }
 }

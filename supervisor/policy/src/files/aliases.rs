@@ -4,21 +4,36 @@ use std::path::{Path, PathBuf};
 
 use base::paths;
 
-use super::{Assume, FilePolicy, Scope};
+use super::{Access, Assume, FilePolicy, Scope};
 use crate::mixed::MixedFile;
 use crate::path_set::Pattern;
 use crate::rule::Decision;
 
+/// A protected name that leads elsewhere, by a symlink.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Link {
+    pub name: PathBuf,
+    pub real: PathBuf,
+    /// The symlinks that lead from the one to the other.
+    pub on_the_way: Vec<PathBuf>,
+    /// Some of those paths lie outside the protected directory that holds the name.
+    pub leads_out: bool,
+    /// It leads to a regular file, which is then used under this name.
+    pub is_file: bool,
+}
+
 impl FilePolicy {
     /// Whether a rule protects `name`, and does not exempt it.
-    pub fn protects(&mut self, name: &Path) -> bool {
-        self.scopes_that_protect(name).next().is_some()
+    pub fn protects(&self, name: &Path) -> bool {
+        let rules = self.rules.iter().filter(|(rule, _)| rule.decision != Decision::Allow);
+        let mut scopes = rules.map(|(_, rule)| &rule.scope).chain(self.mixed.iter().map(|mixed| &mixed.scope));
+        scopes.any(|scope| scope.protects(name))
     }
 
     fn scopes_that_protect(&mut self, name: &Path) -> impl Iterator<Item = &mut Scope> {
         let rules = self.rules.iter_mut().filter(|(rule, _)| rule.decision != Decision::Allow);
         let scopes = rules.map(|(_, rule)| &mut rule.scope).chain(self.mixed.iter_mut().map(|mixed| &mut mixed.scope));
-        scopes.filter(move |scope| scope.paths.contains(name) && !scope.is_excepted(name))
+        scopes.filter(move |scope| scope.protects(name))
     }
 
     /// Gives the path `relative` in every directory the protection of `name`.
@@ -31,13 +46,24 @@ impl FilePolicy {
         self.scopes_that_protect(name).for_each(|scope| drop(scope.paths.add(pattern.clone())));
     }
 
-    /// Lifts the exemptions of the regular file `real`, to which the symlink `name` leads.
-    pub fn link_file(&mut self, name: &Path, real: &Path) {
-        // The link is the same settings file in another directory, as in the `CODEX_HOME` of a session.
-        let has_own_rule = |mixed: &MixedFile| mixed.keys.harmless.is_some() && mixed.scope.paths.names(real);
-        if paths::name(name) == paths::name(real) && self.mixed.iter().any(has_own_rule) {
-            return;
+    pub fn protect_target(&mut self, link: &Link) {
+        if link.leads_out {
+            self.alias(&link.name, &link.real, &link.on_the_way);
         }
+        if link.is_file {
+            self.link_file(&link.name, &link.real);
+        }
+    }
+
+    /// Whether the session can do more by way of the target of `link` than by way of its name.
+    pub fn is_open_behind(&self, link: &Link) -> bool {
+        let allows = |path: &Path, access: Access<'_>| self.decide(path, access, &Assume(false)).allows();
+        link.on_the_way.iter().chain([&link.real]).any(|path| self.is_writable(path))
+            || allows(&link.real, Access::Read) && !allows(&link.name, Access::Read)
+    }
+
+    /// Lifts the exemptions of the regular file `real`, to which the symlink `name` leads.
+    fn link_file(&mut self, name: &Path, real: &Path) {
         let ruling: Vec<&MixedFile> = self.mixed_rules(name, &Assume(false));
         let ids: Vec<String> = ruling.iter().map(|mixed| mixed.rule.id.to_string()).collect();
         for mixed in self.mixed.iter_mut().filter(|mixed| ids.iter().any(|id| *id == mixed.rule.id)) {

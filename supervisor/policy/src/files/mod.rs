@@ -7,6 +7,7 @@ mod scope;
 
 use std::path::{Path, PathBuf};
 
+pub use aliases::Link;
 use base::paths;
 use bstr::ByteSlice;
 pub use facts::{Assume, Fact, FileFacts, is_public_pem};
@@ -126,6 +127,8 @@ pub struct FilePolicy {
     pub temp: PathBuf,
     /// The cache that the sessions of this workspace have in place of the user's.
     pub cache: PathBuf,
+    /// The directory that `$SESSION_DATA` names.
+    pub data: PathBuf,
     /// The programs that compare the inode of a path with that of its descriptor.
     pub compare_inodes: Vec<WildMatch>,
     /// The names of directories, such as `node_modules`, that the search for hard links skips.

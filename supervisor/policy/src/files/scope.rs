@@ -46,6 +46,10 @@ impl Scope {
         (self.paths.contains(path) || !reading && self.paths.has_link(path)) && self.applies(path, reading, facts)
     }
 
+    pub(super) fn protects(&self, path: &Path) -> bool {
+        self.paths.contains(path) && !self.is_excepted(path)
+    }
+
     pub fn is_excepted(&self, path: &Path) -> bool {
         let is_named = |names: &[WildMatch], path: &Path| any_named(names, &[paths::name(path).to_vec()]);
         let is_around_match = |above: &Path| is_named(&self.except_in, above) && !self.paths.contains(above);

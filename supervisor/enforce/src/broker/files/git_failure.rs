@@ -6,10 +6,13 @@ use base::logging::LogError;
 use base::repository::Layout;
 use base::text;
 use nix::errno::Errno;
+use nix::fcntl::OFlag;
 use nix::sys::signal::{Signal, kill};
+use nix::sys::uio::pwrite;
 use policy::files::Access;
 use policy::mixed::MAX_SIZE;
 use store::Writer;
+use sys::fs;
 
 use super::checkouts::is_checkout;
 use super::save::Prepared;
@@ -57,24 +60,38 @@ impl Files {
             return Ok(());
         }
         self.lock_changes(call);
-        let directory: Node = Node::at(&git_directory.join("sequencer"))?;
-        let location: Location = Location { directory: directory.handle, path: path.clone(), slash: false };
+        self.prepend_block(call, &path).or_else(|_| self.spoil_first_step(&path))
+    }
+
+    /// For when no new list can be made, as on a full disk. Git has just written this one in the session, so nothing of the
+    /// user's changes, and the write takes no room.
+    fn spoil_first_step(&self, path: &Path) -> Outcome<()> {
+        let node: Node = Node::at(path)?;
+        if !node.stat.is_file() || node.stat.links != 1 || !self.origins.made(&node.stat) {
+            return Err(Errno::EACCES.into());
+        }
+        Ok(pwrite(fs::reopen(&node.handle, OFlag::O_WRONLY)?, b"STOP", 0).map(drop)?)
+    }
+
+    fn prepend_block(&self, call: &Call<'_>, path: &Path) -> Outcome<()> {
+        let directory: Node = Node::at(path.parent().unwrap_or(path))?;
+        let location: Location = Location { directory: directory.handle, path: path.to_owned(), slash: false };
         let node: Node = location.node()?.filter(|node| node.stat.is_file()).ok_or(Errno::ENOENT)?;
         drop(self.judge_file(call, &node, Access::Read)?);
         let steps: Vec<u8> = self.content(&node, MAX_SIZE)?;
         let verb: &[u8] = if steps.starts_with(b"revert") { b"revert" } else { b"pick" };
         let blocked: Vec<u8> = [verb, BLOCKED, &steps].concat();
         // The new line runs nothing, so the content needs no verdict.
-        let prepared: Prepared = self.prepare(call, &path, Some(&node), Access::ONLY_THE_NAME)?;
+        let prepared: Prepared = self.prepare(call, path, Some(&node), Access::ONLY_THE_NAME)?;
         let mode: u32 = node.stat.permissions();
         let install = move || {
             let copy = replace::write_copy(&location, base::random::draft_name(), &blocked, mode)?;
             replace::install(&location, copy, None)
         };
         let effect = |permit: &Permit| {
-            self.names.change(|| self.perform(permit, &[&path], install).map(|stat| self.origins.add(&stat)))
+            self.names.change(|| self.perform(permit, &[path], install).map(|stat| self.origins.add(&stat)))
         };
-        prepared.commit(call, &path, Writer::Nobody, effect).map(drop)
+        prepared.commit(call, path, Writer::Nobody, effect).map(drop)
     }
 
     /// Fails if `source`, which is about to be renamed, is an index that lists a refused file as checked out.

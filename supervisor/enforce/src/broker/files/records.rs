@@ -1,7 +1,9 @@
 //! Finds out which project an entry in an agent's shared directory belongs to, from the transcripts that name it.
 //!
-//! A session can put any name into its own transcripts. It cannot take a name out of another project's.
+//! A session can put any name into its own transcripts, and the transcript that really names an entry may be gone. So a
+//! transcript must also quote the entry, which a session cannot do without knowing what it holds.
 
+use std::cmp::Reverse;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
@@ -17,6 +19,9 @@ use super::Files;
 const SLACK_NANOSECONDS: i64 = 3600 * 1_000_000_000;
 /// A transcript is searched in lines of at most this size, so that a long one takes no more memory.
 const MAX_LINE: u64 = 16 << 20;
+/// The passages of a file come from its first bytes.
+const MAX_QUOTED: u64 = 256 << 10;
+const MAX_PASSAGES: usize = 4;
 
 fn stem(path: &Path) -> &[u8] {
     paths::name(path).split_str(".").next().unwrap_or_default()
@@ -45,10 +50,17 @@ fn names(record: &Path, entry: &Path, entry_stat: &Stat) -> io::Result<bool> {
     if stat.changed < born - SLACK_NANOSECONDS {
         return Ok(false);
     }
-    let mut reader = BufReader::new(File::from(fs::open_exact(AT_FDCWD, record, OFlag::O_RDONLY | OFlag::O_NONBLOCK)?));
-    let mut line: Vec<u8> = Vec::new();
+    has_line(record, |line| has_string_for(line, stem(entry)))
+}
+
+fn open(path: &Path) -> io::Result<File> {
+    Ok(fs::open_exact(AT_FDCWD, path, OFlag::O_RDONLY | OFlag::O_NONBLOCK)?.into())
+}
+
+fn has_line(record: &Path, matches: impl Fn(&[u8]) -> bool) -> io::Result<bool> {
+    let (mut reader, mut line): (BufReader<File>, Vec<u8>) = (BufReader::new(open(record)?), Vec::new());
     while reader.by_ref().take(MAX_LINE).read_until(b'\n', &mut line)? > 0 {
-        if has_string_for(&line, stem(entry)) {
+        if matches(&line) {
             return Ok(true);
         }
         line.clear();
@@ -56,10 +68,30 @@ fn names(record: &Path, entry: &Path, entry_stat: &Stat) -> io::Result<bool> {
     Ok(false)
 }
 
-fn is_named_in(projects: &[PathBuf], entry: &Path, stat: &Stat) -> io::Result<bool> {
+/// The longest passages of an entry, or of the files in it, that JSON spells as they are. There are several, since the
+/// user may have edited one. Indentation and punctuation are no passage, so an empty list has none.
+fn passages(entry: &Path, stat: &Stat) -> io::Result<Vec<Vec<u8>>> {
+    let inside = || files::list(entry).map(|all| all.into_iter().filter(|it| !it.is_dir).map(|it| it.path).collect());
+    let mut found: Vec<Vec<u8>> = Vec::new();
+    for file in if stat.is_dir() { inside()? } else { vec![entry.to_owned()] } {
+        let mut content: Vec<u8> = Vec::new();
+        open(&file)?.take(MAX_QUOTED).read_to_end(&mut content)?;
+        let pieces = content.split(|&byte| byte < b' ' || byte == b'"' || byte == b'\\').map(<[u8]>::trim_ascii);
+        found.extend(pieces.filter(|piece| piece.chars().any(char::is_alphabetic)).map(<[u8]>::to_vec));
+        found.sort_by_key(|passage| Reverse(passage.len()));
+        found.truncate(MAX_PASSAGES);
+    }
+    let longest: usize = found.first().map_or(0, Vec::len);
+    found.retain(|passage| 3 * passage.len() >= 2 * longest);
+    Ok(found)
+}
+
+/// Whether a record in one of the `projects` names `entry`, and has one of the `passages` if there are any.
+fn is_named_in(projects: &[PathBuf], entry: &Path, stat: &Stat, passages: &[Vec<u8>]) -> io::Result<bool> {
+    let quotes = |line: &[u8]| passages.iter().any(|passage| line.contains_str(passage));
     for project in projects {
         for record in files::list(project)? {
-            if names(&record.path, entry, stat)? {
+            if names(&record.path, entry, stat)? && (passages.is_empty() || has_line(&record.path, quotes)?) {
                 return Ok(true);
             }
         }
@@ -68,17 +100,18 @@ fn is_named_in(projects: &[PathBuf], entry: &Path, stat: &Stat) -> io::Result<bo
 }
 
 impl Files {
-    /// Whether the records that this session may write name `entry`, and no others below `records` do.
+    /// Whether the records that this session may write name and quote `entry`, and no others below `records` name it.
     pub(super) fn is_in_own_records(&self, entry: &Path, records: &Path) -> bool {
-        let (Ok(stat), Ok(projects)) = (fs::stat_at(AT_FDCWD, entry), files::list(records)) else { return false };
+        let Ok(stat) = fs::stat_at(AT_FDCWD, entry) else { return false };
         if self.recorded_entries.lock().contains(&stat.id) {
             return true;
         }
+        let (Ok(projects), Ok(passages)) = (files::list(records), passages(entry, &stat)) else { return false };
         let projects = projects.into_iter().filter(|project| project.is_dir).map(|project| project.path);
         let (own, others): (Vec<PathBuf>, Vec<PathBuf>) =
             projects.partition(|project| self.session.policy.files.state.contains(project));
-        let is_own: bool = is_named_in(&own, entry, &stat).is_ok_and(|is_named| is_named)
-            && is_named_in(&others, entry, &stat).is_ok_and(|is_named| !is_named);
+        let is_own: bool = is_named_in(&own, entry, &stat, &passages).unwrap_or(false)
+            && !is_named_in(&others, entry, &stat, &[]).unwrap_or(true);
         self.recorded_entries.lock().extend(is_own.then_some(stat.id));
         is_own
     }
