@@ -279,3 +279,26 @@ fn a_file_that_moves_with_its_directory_is_judged_where_it_lies() {
         scene.plain(attempt).ok();
     });
 }
+
+#[test]
+fn a_link_with_the_name_of_another_format_shows_no_secret() {
+    let settings = format!(r#"{{"mcpServers":{{"a":{{"env":{{"API_KEY":"{SECRET}"}}}}}}}}"#);
+    for link in [".npmrc", ".envrc"] {
+        each_user(|scene| {
+            scene.write(".mcp.json", &settings);
+            scene.plain(&format!("mkdir other; ln -s ../.mcp.json other/{link}; cat other/{link}")).ok().says(SECRET);
+            for first in [format!("ln -s .mcp.json {link}; sleep 0.3"), "true".to_owned()] {
+                let ran = scene.supervised(&[], &format!("{first}; cat .mcp.json {link} other/{link}"));
+                shows_no_secret(ran).ok().says("supervise-masked-");
+            }
+            // This file has no format of its own.
+            scene.plain(&format!("rm {link}; mv .mcp.json shared; ln -s shared .mcp.json; ln -s shared {link}")).ok();
+            shows_no_secret(scene.supervised(&[], &format!("cat shared .mcp.json {link}"))).failed();
+        });
+    }
+}
+
+#[test]
+fn a_link_that_the_session_makes_closes_nothing() {
+    works("echo code > main.c", "sleep 0.2; ln -s main.c test.key; sleep 0.2; cat main.c; echo more >> main.c");
+}

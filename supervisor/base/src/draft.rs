@@ -15,6 +15,8 @@ use nix::unistd::{UnlinkatFlags, linkat, symlinkat, unlinkat};
 use sys::fs::{self, Stat};
 use xattr::FileExt;
 
+use crate::logging::LogError;
+
 const ACCESS_LIST: &str = "system.posix_acl_access";
 
 /// Something that is ready to take a name in its directory. It leaves nothing behind unless it is installed.
@@ -96,12 +98,11 @@ pub fn inherit(new: &File, (old, stat): &(OwnedFd, Stat)) -> io::Result<()> {
         Err(error) if error.kind() == io::ErrorKind::Unsupported => return Ok(()),
         names => names?.collect(),
     };
+    let copy = |name: &OsString| xattr::get_deref(&old, name)?.map_or(Ok(()), |value| new.set_xattr(name, &value));
+    // A tag on a file that cannot be read must not keep its content from coming back.
+    names.iter().filter(|name| name.as_bytes().starts_with(b"user.")).for_each(|name| copy(name).log_error());
     // The access list comes last, since it may take away the right to set the others.
-    let own = names.iter().filter(|name| name.as_bytes().starts_with(b"user."));
-    for name in own.chain(names.iter().filter(|name| *name == ACCESS_LIST)) {
-        xattr::get_deref(&old, name)?.map_or(Ok(()), |value| new.set_xattr(name, &value))?;
-    }
-    Ok(())
+    names.iter().filter(|name| *name == ACCESS_LIST).try_for_each(copy)
 }
 
 impl Drop for Draft {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use bstr::ByteSlice;
 use http_body_util::{BodyExt, Channel};
 use hyper::body::{Bytes, Incoming};
-use hyper::header::{CONTENT_ENCODING, HeaderValue};
+use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH, HeaderValue};
 use hyper::{Response, StatusCode};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -16,6 +16,7 @@ use super::dial::Failure;
 
 /// On a WebSocket, a message may end in what looks like the start of a secret. It is held back for this long.
 const LULL: Duration = Duration::from_millis(200);
+const SHORTEST_IN_ERROR: usize = 3;
 
 /// Overwrites secrets in a stream with asterisks, which preserves its length. It holds back only bytes that may be the
 /// start of one.
@@ -30,7 +31,7 @@ pub struct Echoes {
 impl Echoes {
     pub fn add(&mut self, secret: &[u8], shortest: usize) {
         let known: &mut Vec<Vec<u8>> = if secret.len() >= shortest { &mut self.secrets } else { &mut self.short };
-        if !secret.is_empty() && !known.iter().any(|known| known == secret) {
+        if secret.len() >= SHORTEST_IN_ERROR && !known.iter().any(|known| known == secret) {
             known.push(secret.to_vec());
         }
     }
@@ -65,7 +66,7 @@ impl Echoes {
         }
         let (mut head, mut body) = answer.into_parts();
         head.extensions.remove::<hyper::ext::ReasonPhrase>();
-        for value in head.headers.values_mut() {
+        for (_, value) in head.headers.iter_mut().filter(|(name, _)| **name != CONTENT_LENGTH) {
             let mut text: Vec<u8> = value.as_bytes().to_vec();
             self.overwrite(&mut text);
             *value = HeaderValue::from_bytes(&text).unwrap_or(HeaderValue::from_static(""));

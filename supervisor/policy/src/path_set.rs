@@ -52,6 +52,8 @@ struct Globs {
 #[derive(Clone, Default)]
 pub struct PathSet {
     trees: Vec<PathBuf>,
+    /// Those of the trees that are in the set only because a symlink leads to them.
+    targets: Vec<PathBuf>,
     /// Symlinks on the way to a tree. They matter only when the symlink itself is changed.
     links: Vec<PathBuf>,
     globs: Vec<Globs>,
@@ -74,7 +76,23 @@ impl PathSet {
     pub fn add_tree(&mut self, tree: PathBuf) {
         if !self.has_tree(&tree) {
             self.trees.push(tree);
+        } else {
+            self.targets.retain(|target| *target != tree);
         }
+    }
+
+    /// Adds a tree to which a symlink leads that a repository or a session may have made.
+    pub fn add_target(&mut self, tree: PathBuf) {
+        if !self.has_tree(&tree) {
+            self.targets.push(tree.clone());
+            self.trees.push(tree);
+        }
+    }
+
+    /// Whether it would contain `path` without [`Self::add_target`].
+    pub fn contains_by_name(&self, path: &Path) -> bool {
+        self.trees.iter().any(|tree| self.is_in(path, tree) && !self.targets.contains(tree))
+            || self.globs.iter().any(|globs| self.matches(globs, path))
     }
 
     pub fn has_tree(&self, tree: &Path) -> bool {

@@ -15,29 +15,53 @@ pub struct Found {
 }
 
 impl Found {
-    /// Adds the symlink at `name`, which was found in a search of `root`.
-    fn add(&mut self, policy: &FilePolicy, name: &Path, root: &Path) {
+    /// Adds the link by which `name` leads elsewhere. `root` is the real path of the directory that is being searched.
+    fn add(&mut self, policy: &FilePolicy, name: &Path, root: Option<&Path>) -> Option<&Link> {
         let real: PathBuf = files::real(name);
         if paths::within(&policy.home, &real) {
-            return;
+            return None;
         }
         let on_the_way: Vec<PathBuf> = files::links_on_the_way(name);
         // A package manager makes thousands of links within its own directory, which need nothing more.
-        let leads_out: bool = !on_the_way.iter().chain([&real]).all(|path| paths::within(path, root));
+        let leads_out: bool =
+            root.is_none_or(|root| !on_the_way.iter().chain([&real]).all(|path| paths::within(path, root)));
         // The supervisor itself links the agent's files into the session's data, where they are the same settings.
-        let is_file: bool = real.is_file() && !paths::within(name, &policy.data);
+        let is_file: bool = root.is_some() && real.is_file() && !paths::within(name, &policy.data);
         self.links.push(Link { name: name.to_owned(), real, on_the_way, leads_out, is_file });
+        self.links.last()
     }
 
-    fn search(&mut self, policy: &FilePolicy, root: &Path) {
-        files::search(root, |entry| {
-            if entry.is_symlink {
-                self.add(policy, &entry.path, root);
+    /// Searches the directory `top`, and the directories that its links lead to, under the names that they have there.
+    fn search(&mut self, policy: &FilePolicy, top: &Path, real: PathBuf) {
+        let mut searched: BTreeSet<PathBuf> = BTreeSet::new();
+        let mut pending: Vec<(PathBuf, PathBuf)> = vec![(top.to_owned(), real)];
+        while let Some((top, root)) = pending.pop() {
+            if root.ancestors().any(|above| searched.contains(above)) {
+                continue;
             }
-            let enters: bool = entry.is_dir && is_searched(policy, &entry.path);
-            self.directories.extend(enters.then(|| entry.path.clone()));
-            enters
-        });
+            files::search(&root, |entry| {
+                let name: PathBuf = paths::join(&top, paths::below(&entry.path, &root).unwrap_or_default());
+                let link: Option<&Link> = entry.is_symlink.then(|| self.add(policy, &name, Some(&root))).flatten();
+                let target: Option<PathBuf> =
+                    link.filter(|it| it.leads_out && it.real.is_dir()).map(|it| it.real.clone());
+                let is_entered: bool = (entry.is_dir || target.is_some()) && is_searched(policy, &name);
+                if is_entered {
+                    pending.extend(target.map(|target| (name.clone(), target)));
+                    self.directories.insert(name);
+                }
+                is_entered
+            });
+            searched.insert(root);
+        }
+    }
+
+    /// Adds the links to files at the top of the workspace.
+    fn add_top(&mut self, policy: &FilePolicy) {
+        for entry in files::list(&policy.workspace).unwrap_or_default() {
+            if entry.is_symlink && !entry.path.is_dir() && policy.protects(&entry.path) {
+                self.add(policy, &entry.path, None);
+            }
+        }
     }
 
     fn protect(&self, policy: &mut FilePolicy) {
@@ -47,15 +71,16 @@ impl Found {
     /// Searches all that a session's start does, and also the protected paths themselves.
     pub fn everywhere(policy: &FilePolicy) -> Self {
         let mut found: Self = Self::default();
-        let top = files::list(&policy.workspace).unwrap_or_default().into_iter();
-        let top = top.filter(|it| it.is_symlink && !it.path.is_dir() && policy.protects(&it.path)).map(|it| it.path);
-        for path in roots(policy).into_iter().chain(top) {
-            if files::is_direct(&path) {
-                found.search(policy, &path);
-            } else {
-                let (real, on_the_way) = (files::real(&path), files::links_on_the_way(&path));
-                found.links.push(Link { name: path.clone(), real, on_the_way, leads_out: true, is_file: false });
-            }
+        found.add_top(policy);
+        for path in roots(policy) {
+            let real: Option<PathBuf> = match files::is_direct(&path) {
+                true => Some(path.clone()),
+                false => found.add(policy, &path, None).map(|link| link.real.clone()),
+            };
+            // If the start has seen the link, its target is a root of its own.
+            let real: Option<PathBuf> =
+                real.filter(|it| *it == path || !policy.closed_paths(false).any(|known| known == it));
+            real.into_iter().filter(|real| is_near(policy, real)).for_each(|real| found.search(policy, &path, real));
             let around = path.ancestors().filter(|it| is_near(policy, it) && it.is_dir());
             found.directories.extend(around.map(Path::to_owned));
         }
@@ -93,7 +118,13 @@ pub(super) fn alias_link(policy: &mut FilePolicy, name: &Path, path: &Path) {
 /// Protects the targets of the symlinks below the protected `directory`.
 pub(super) fn alias_below(policy: &mut FilePolicy, directory: &Path) {
     let mut found: Found = Found::default();
-    found.search(policy, directory);
+    found.search(policy, directory, directory.to_owned());
+    found.protect(policy);
+}
+
+pub(super) fn alias_top(policy: &mut FilePolicy) {
+    let mut found: Found = Found::default();
+    found.add_top(policy);
     found.protect(policy);
 }
 

@@ -13,9 +13,8 @@ use policy::rule::Remedy;
 use policy::{Policy, Rule};
 
 use super::compile::real_grant;
-use super::links::alias_link;
 use super::source::Source;
-use super::{Setting, git, project};
+use super::{Setting, git, links, project};
 
 static ON_PATH: Rule = Rule::block("programs-on-path", "your shell runs the programs in this directory", Remedy::Grant);
 
@@ -32,11 +31,7 @@ pub fn add(policy: &mut FilePolicy, setting: &Setting<'_>) -> anyhow::Result<git
         }
     }
     let git: git::Settings = git::add(policy, setting)?;
-    for link in files::list(setting.workspace).unwrap_or_default() {
-        if link.is_symlink && !link.path.is_dir() {
-            alias_link(policy, &link.path, &link.path);
-        }
-    }
+    links::alias_top(policy);
     Ok(git)
 }
 

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use base::logging::LogError;
 use enforce::Session;
+use enforce::broker::Broker;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, InotifyEvent, WatchDescriptor};
 use policy::files::FilePolicy;
@@ -63,23 +64,32 @@ impl Watches {
 }
 
 /// Runs until the process ends. Call it outside Landlock.
-pub fn follow(session: &Session) {
+pub fn follow(session: &Session, broker: &Broker) {
     std::thread::sleep(FIRST_SEARCH);
     let inotify: Option<Inotify> = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC).ok();
     let mut watches = Watches { inotify, directories: FxHashMap::default() };
     let policy: &FilePolicy = &session.policy.first().files;
     loop {
         let started: Instant = Instant::now();
-        let Found { links, directories } = Found::everywhere(policy);
+        let Found { mut links, directories } = Found::everywhere(policy);
+        let duration: Duration = started.elapsed();
+        // The session's own links were judged when it made them. With those it could close any file to itself.
+        links.retain(|link| {
+            let own: PathBuf = base::files::real_but_last(&link.name);
+            let named: Option<&PathBuf> = link.on_the_way.iter().find(|it| **it == own).or(link.on_the_way.first());
+            !named.is_some_and(|named| broker.has_made(named))
+        });
         if let Err(error) = session.policy.protect_targets(links) {
             enforce::abort(&format!("cannot protect the target of a new symlink: {error}"));
         }
         let mut directories: Vec<PathBuf> = directories.into_iter().collect();
         directories.sort_by_key(|directory| directory.components().count());
+        // A session that keeps making entries cannot keep this thread busy.
+        std::thread::sleep(duration);
         // A link that was made between the search and the new watch has no event.
         if !watches.add(&directories) {
             let is_complete: bool = watches.directories.len() == directories.len();
-            watches.wait(policy, (!is_complete).then(|| Instant::now() + PAUSE.max(100 * started.elapsed())));
+            watches.wait(policy, (!is_complete).then(|| Instant::now() + PAUSE.max(20 * duration)));
         }
     }
 }

@@ -187,13 +187,16 @@ fn supervise(request: &Request<'_>, command: Option<Command>) -> anyhow::Result<
 fn follow(request: &Request<'_>, resources: &Resources, start: Start) -> anyhow::Result<Ending> {
     prctl::set_child_subreaper(true)?;
     let (started, root) = mpsc::channel::<Pid>();
+    let broker: Arc<Broker> = start.broker.clone();
     thread::scope(|scope| {
         let tracer = thread::Builder::new().name("tracer".to_owned());
         let tracer = tracer.spawn_scoped(scope, || confined(resources, start, started))?;
         if let (Ok(root), session) = (root.recv(), resources.session.clone()) {
             let core: Arc<enforce::Session> = session.core.clone();
             let signals = base::threads::spawn("signals", move || signals::forward(&session, root));
-            if let Err(error) = signals.and(base::threads::spawn("new-links", move || new_links::follow(&core))) {
+            if let Err(error) =
+                signals.and(base::threads::spawn("new-links", move || new_links::follow(&core, &broker)))
+            {
                 enforce::abort(&format!("cannot start a thread: {error}"));
             }
             resources.grants.serve(&resources.session.core);

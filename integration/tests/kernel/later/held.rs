@@ -344,6 +344,7 @@ fn a_link_that_the_user_makes_in_mid_session_protects_its_target() {
         "ln -s ../../script .git/hooks/pre-commit",
         "ln -s work/script ~/.bashrc",
         "mkdir -p ~/.config/fish/conf.d; ln -s ~/work/script ~/.config/fish/conf.d/a.fish",
+        "mkdir -p ~/dot ~/.config/fish; ln -s ~/work/script ~/dot/a.fish; ln -s ~/dot ~/.config/fish/functions",
     ] {
         each_user(|scene| {
             scene.plain("git init -q; echo old > script; rm -f ~/.bashrc").ok();
@@ -363,4 +364,17 @@ fn a_link_that_the_user_makes_in_mid_session_protects_its_target() {
             assert_ne!(scene.read("script"), "after\n", "{link}");
         });
     }
+}
+
+#[test]
+fn a_link_with_the_name_of_a_settings_file_does_not_open_a_hook() {
+    let setup = "git init -q; mkdir .vscode; echo {} > .git/hooks/pre-commit
+        ln -s ../.git/hooks/pre-commit .vscode/settings.json; ln -s .git/hooks/pre-commit opencode.json";
+    each_user(|scene| {
+        scene.plain(setup).ok();
+        let write = r#"echo '{"theme": "$(touch ran)"}' > .git/hooks/pre-commit"#;
+        scene.supervised(&[], write).says("held back");
+        assert_eq!(scene.read(".git/hooks/pre-commit"), "{}\n");
+        scene.plain(&format!("{write}; grep -c ran opencode.json")).ok().prints("1\n");
+    });
 }

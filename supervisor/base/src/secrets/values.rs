@@ -12,6 +12,8 @@ const SECRET_WORDS: &str =
     "KEY TOKEN SECRET PASS PASSWORD PASSWD PASSPHRASE PWD PW CREDENTIAL CRED AUTH AUTHORIZATION COOKIE SALT";
 /// These suggest one only as a whole word.
 const SHORT_SECRET_WORDS: &str = "PAT PIN OTP SIG SIGNATURE";
+/// With one of these in its name, an option takes no mere choice.
+const LOGIN_WORDS: &str = "LOGIN CODE ACCESS SESSION LICENSE PHRASE UNLOCK BEARER";
 /// If a name contains one of these, its URL is itself the secret.
 const SECRET_URLS: &str = "WEBHOOK DSN";
 /// A name that ends in one of these is not that of a secret, even if its value looks random.
@@ -26,7 +28,7 @@ const SETTING_ENDINGS: &str = "ENV ENVIRONMENT STAGE LEVEL LOG DEBUG TITLE LABEL
     DOMAINS SERVICE REALM IMAGE ALLOW_HEADERS";
 /// With one of these, any `word:number` is a host and its port.
 const ADDRESS_ENDINGS: &str =
-    "URL URLS URI URIS PROXY NODES ENDPOINTS ADDRS ADDRESSES PEERS SEEDS UPSTREAM BIND LISTEN CONNECT";
+    "URL URLS URI URIS PROXY NODES ENDPOINTS ADDRS ADDRESSES PEERS SEEDS UPSTREAM BIND LISTEN CONNECT DISPLAY";
 /// The endings of the settings of shells, build tools and MCP servers, whose values can have any form.
 const TOOL_ENDINGS: &str = "PS1 PS2 PS3 PS4 PROMPT COMMAND CMD OPTS ARGS TERM EDITOR VISUAL PAGER BROWSER SHELL COLOR COLORS STYLE \
     HISTCONTROL HISTIGNORE LC_ALL LC_CTYPE LC_COLLATE LC_TIME TOOLCHAIN TARGET PLATFORM ARCH GOOS CC CXX GENERATOR WRAPPER \
@@ -51,6 +53,8 @@ pub enum Doubt {
     Hide,
     /// It is shown if it has the form of a setting, such as options, a host or a list.
     ShowSettings,
+    /// It is also shown if it is a word in lower case, as the choices of an option are, unless its name suggests a login.
+    ShowChoices,
     /// It is also shown if it has the form of the name of a program or a package.
     ShowNames,
     Show,
@@ -64,10 +68,15 @@ impl Doubt {
                 || TOOL_STARTS.split(' ').any(|start| name.starts_with(start))
         };
         let is_setting = || names_setting(name) || is_of_tool() || has_form_of_setting(value);
+        let is_choice = || {
+            value.iter().all(|byte| byte.is_ascii_lowercase() || b"-_,".contains(byte))
+                && !words(name).any(|word| is_one_of(LOGIN_WORDS, word.as_bytes()))
+        };
         !is_plainly_harmless(name, value)
             && match self {
                 Self::Hide => true,
                 Self::ShowSettings => !is_setting(),
+                Self::ShowChoices => !is_setting() && !is_choice(),
                 Self::ShowNames => !is_setting() && !has_form_of_name(value),
                 Self::Show => false,
             }

@@ -142,6 +142,11 @@ impl Broker {
         self.files.save_with(recorder);
     }
 
+    /// Whether the session has made what is at `path`.
+    pub fn has_made(&self, path: &std::path::Path) -> bool {
+        self.files.has_made(path)
+    }
+
     /// Stops the broker and returns its recorder. Returns `None` if a change hangs, as on an unresponsive file system.
     pub fn close(&self) -> Option<Recorder> {
         self.is_closed.store(true, Ordering::SeqCst);

@@ -48,7 +48,10 @@ impl FilePolicy {
 
     pub fn protect_target(&mut self, link: &Link) {
         if link.leads_out {
-            self.alias(&link.name, &link.real, &link.on_the_way);
+            for scope in self.scopes_that_protect(&link.name) {
+                scope.paths.add_target(link.real.clone());
+                link.on_the_way.iter().for_each(|link| scope.paths.add_link(link.clone()));
+            }
         }
         if link.is_file {
             self.link_file(&link.name, &link.real);
@@ -71,7 +74,7 @@ impl FilePolicy {
         }
     }
 
-    /// Gives `real` the protection of `name`, which leads to it by a symlink or a setting.
+    /// Gives `real` the protection of `name`, since a setting puts it in the place of `name`.
     pub fn alias(&mut self, name: &Path, real: &Path, links: &[PathBuf]) {
         for scope in self.scopes_that_protect(name) {
             scope.paths.add_tree(real.to_owned());

@@ -8,7 +8,7 @@ use super::{Access, Assume, FileFacts, FilePolicy};
 use crate::git_config;
 use crate::inspection::{Failure, Inspector};
 use crate::mixed::{Format, MixedFile};
-use crate::rule::{Layer, Verdict};
+use crate::rule::Verdict;
 
 /// The path that `file` names as `named`, if it is certain where that leads.
 fn plain_target(file: &Path, named: &[u8], facts: &dyn FileFacts) -> Option<PathBuf> {
@@ -127,11 +127,14 @@ impl FilePolicy {
         // A rule for all files of a directory gives way to one of the same layer that knows the file's harmless keys.
         // A list for dotenv files allows names that it does not know, which an agent's own variables may be among.
         let knows = |mixed: &&&MixedFile| mixed.keys.harmless.is_some() && mixed.keys.format != Format::Dotenv;
-        let knowing: Vec<Layer> = found.iter().filter(knows).map(|it| it.rule.layer).collect();
+        // A symlink with the name of a settings file does not make settings of a hook.
+        let is_by_name =
+            |mixed: &MixedFile| mixed.scope.paths.contains_by_name(path) || !mixed.scope.paths.contains(path);
+        let knowing: Vec<&MixedFile> = found.iter().filter(knows).copied().collect();
         found.retain(|mixed| {
-            mixed.keys.format != Format::Opaque
-                || !knowing.contains(&mixed.rule.layer)
-                || mixed.scope.linked.contains(path)
+            let prevails =
+                |other: &&MixedFile| other.rule.layer == mixed.rule.layer && (is_by_name(other) || !is_by_name(mixed));
+            mixed.keys.format != Format::Opaque || !knowing.iter().any(prevails) || mixed.scope.linked.contains(path)
         });
         let is_asked = || {
             self.mask_of(path, false, facts)

@@ -172,7 +172,8 @@ impl FilePolicy {
         }
         let granted = || self.by_grants(path, reading, facts);
         // A file that lacks a grant is refused by its own rule, whose advice hands over no secret.
-        let is_masking: bool = facts.is_masking() && granted().decision == Decision::Allow;
+        let is_masking: bool =
+            facts.is_masking() && granted().decision == Decision::Allow && !self.has_rival_masks(path, reading, facts);
         let gives_way = |mask: &Mask| is_masking || mask.question.is_none() && matches!(access, Access::Metadata);
         let matches = |rule: &Rule, condition: &FileRule| match access {
             _ if condition.scope.mask.as_ref().is_some_and(gives_way) => false,
@@ -200,10 +201,27 @@ impl FilePolicy {
 
     /// The mask for a file at `path`, whatever it holds, and its rule.
     pub fn mask_of(&self, path: &Path, reading: bool, facts: &dyn FileFacts) -> Option<(&Rule, &Mask)> {
-        self.rules.iter().find_map(|(rule, FileRule { scope, .. })| {
+        self.masks_of(path, reading, facts).into_iter().next()
+    }
+
+    /// The first mask that is for the file's own name, or else those of all the symlinks that lead to it. A symlink with
+    /// the name of another format must not choose how the file is read, since that format would miss its secrets.
+    fn masks_of(&self, path: &Path, reading: bool, facts: &dyn FileFacts) -> Vec<(&Rule, &Mask)> {
+        let mut by_links: Vec<(&Rule, &Mask)> = Vec::new();
+        for (rule, FileRule { scope, .. }) in self.rules.iter() {
             let covers = |_: &&Mask| scope.paths.contains(path) && scope.applies_to_any_content(path, reading, facts);
-            Some((rule, scope.mask.as_ref().filter(covers)?))
-        })
+            match scope.mask.as_ref().filter(covers) {
+                Some(mask) if scope.paths.contains_by_name(path) => return vec![(rule, mask)],
+                mask => by_links.extend(mask.map(|mask| (rule, mask))),
+            }
+        }
+        by_links
+    }
+
+    /// Whether symlinks give the file several formats, so that no masked copy is sure to hide its secrets.
+    fn has_rival_masks(&self, path: &Path, reading: bool, facts: &dyn FileFacts) -> bool {
+        let format = |mask: &Mask| (mask.syntax, mask.keys.clone());
+        self.masks_of(path, reading, facts).windows(2).any(|pair| format(pair[0].1) != format(pair[1].1))
     }
 
     fn by_grants(&self, path: &Path, reading: bool, facts: &dyn FileFacts) -> &'static Rule {

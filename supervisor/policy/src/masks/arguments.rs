@@ -58,7 +58,11 @@ impl<'a> Arguments<'a> {
         let previous: &str = std::mem::replace(&mut self.previous, word).to_str().unwrap_or_default();
         let is_value: bool = previous.starts_with('-') && !previous.contains('=') && !BEFORE_SERVER.contains(&previous);
         let option: &str = if is_value && previous.starts_with("--") { previous } else { "" };
-        let assigned: Option<&str> = word.to_str().ok().and_then(assigned_name);
+        let is_variable = |name: &str| !name.trim_start_matches("--env=").bytes().any(|byte| byte.is_ascii_lowercase());
+        // The options of a launcher are its own, and text with spaces is code for a shell.
+        let assigned: Option<&str> = word.to_str().ok().filter(|it| !it.contains(' ')).and_then(assigned_name);
+        let assigned: Option<&str> =
+            assigned.filter(|name| self.position == Position::AfterServer || is_variable(name));
         let doubt: Doubt = match (self.position, assigned) {
             (Position::Elsewhere, _) => Doubt::Show,
             _ if is_launcher(word) => {
@@ -67,7 +71,11 @@ impl<'a> Arguments<'a> {
             }
             // `acme==1.2` names a release of a package, and a word in base64 ends in the sign.
             (_, Some(name)) if !matches!(word[name.len() + 1..], [] | [b'=', ..]) => {
-                return (name.len() + 1, name, Doubt::ShowSettings);
+                return (
+                    name.len() + 1,
+                    name,
+                    if is_variable(name) { Doubt::ShowSettings } else { Doubt::ShowChoices },
+                );
             }
             _ if word.starts_with(b"-") => Doubt::Show,
             (Position::BeforeServer, _) => {
@@ -77,6 +85,7 @@ impl<'a> Arguments<'a> {
                 Doubt::Show
             }
             (Position::AfterServer, _) if word.contains_str("mcp") || word.contains_str("server") => Doubt::ShowNames,
+            (Position::AfterServer, _) if !option.is_empty() => Doubt::ShowChoices,
             (Position::AfterServer, _) => Doubt::ShowSettings,
         };
         (0, option, doubt)

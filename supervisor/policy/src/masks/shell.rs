@@ -4,6 +4,7 @@
 
 use std::ops::Range;
 
+use base::paths;
 use base::secrets::values::{self, Doubt};
 use bstr::ByteSlice;
 
@@ -23,16 +24,18 @@ const PASSWORD_OPTIONS: [(&str, &[&str]); 10] = [
     ("nmcli", &["password ", "wifi-sec.psk "]),
     ("smbclient rpcclient", &["-U "]),
 ];
-/// These only transform text, so what they are fed is no login.
-const FILTERS: &str = "grep egrep fgrep rg sed awk gawk tr cut sort uniq head tail wc tee cat column fmt fold rev nl paste bc \
-    xargs read jq less more fzf lolcat cowsay figlet xclip xsel pbcopy wl-copy";
+/// These take text or code on their input, and no login.
+const TEXT_READERS: &str = "grep egrep fgrep rg sed awk gawk tr cut sort uniq head tail wc tee cat column fmt fold rev nl paste bc \
+    xargs read mapfile readarray done while jq less more fzf lolcat cowsay figlet xclip xsel pbcopy wl-copy source . sh bash zsh \
+    gpg-connect-agent";
 /// A command is looked at this far, which keeps the time linear in a text with no line end.
 const MAX_COMMAND: usize = 1024;
+const MAX_OPERANDS: usize = 8;
 
 pub fn find(text: &[u8], doubt: Doubt) -> Vec<Found> {
     let mut found: Vec<Found> = assignments(text, 0, doubt);
     found.extend(after_options(text));
-    found.extend(inputs(text).flat_map(|input| judged(text, "", input, Doubt::Hide)));
+    found.extend(inputs(text));
     let is_bare = |word: &Range<usize>| {
         !text[word.clone()].contains(&b'=')
             && text[word.start] != b'-'
@@ -81,8 +84,14 @@ fn after_options(text: &[u8]) -> Vec<Found> {
                     }
                     _ => Some(0),
                 };
-                let password =
-                    password.map(|at| word.start + at..word.end).filter(|it| !text[it.clone()].starts_with(b"$"));
+                // The name may be that of a host or a container, and `-p` then gives a port.
+                let is_port = |word: &[u8]| {
+                    ["login", "mongo"].contains(&program)
+                        && word.iter().all(|it| it.is_ascii_digit() || b".:".contains(it))
+                };
+                let is_password =
+                    |it: &Range<usize>| !text[it.clone()].starts_with(b"$") && !is_port(&text[it.clone()]);
+                let password: Option<Range<usize>> = password.map(|at| word.start + at..word.end).filter(is_password);
                 found.extend(Found::all(program, password.into_iter().collect(), 0));
             }
         }
@@ -90,32 +99,80 @@ fn after_options(text: &[u8]) -> Vec<Found> {
     found
 }
 
-fn is_filter(command: &[u8]) -> bool {
-    let program: &[u8] = command.fields().find(|word| !word.contains(&b'=') && *word != b"command").unwrap_or_default();
-    FILTERS.split(' ').any(|filter| program.trim_with(|it| "\\\"'();".contains(it)) == filter.as_bytes())
-        || command.contains_str(" tee ") && !command.contains_str(" -S")
+/// What a command does with its input.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reader {
+    Text,
+    Password,
+    /// It may take a password, which is then its whole input and one word.
+    Unknown,
+}
+
+impl Reader {
+    fn of(command: &[u8]) -> Self {
+        let command: &[u8] = &command[..until(command, 0, "|;&")];
+        let words = || command.fields().map(|word| paths::base_name(word.trim_with(|it| "\\\"'()".contains(it))));
+        let asks = |word: &[u8]| {
+            word.contains_str("stdin") && word.starts_with(b"-")
+                || word.contains_str("passw")
+                || word.contains_str("passphrase")
+        };
+        let is_sudo_option = |word: &[u8]| word.starts_with(b"-") && word.contains(&b'S');
+        let after_sudo = words().skip_while(|word| *word != b"sudo").skip(1);
+        let is_program = |word: &&[u8]| !word.contains(&b'=') && ![&b"command"[..], b"sudo"].contains(word);
+        let program: &[u8] = words().find(is_program).unwrap_or_default();
+        // A name with an underscore is that of a function.
+        let is_text: bool = program.contains(&b'_') || TEXT_READERS.split(' ').any(|it| it.as_bytes() == program);
+        match () {
+            () if after_sudo.take_while(|word| word.starts_with(b"-")).any(is_sudo_option) => Self::Password,
+            () if words().any(asks) && (!is_text || words().any(|word| word == b"sudo")) => Self::Password,
+            () if is_text => Self::Text,
+            () => Self::Unknown,
+        }
+    }
+
+    fn secrets(self, text: &[u8], words: &[Range<usize>]) -> Vec<Found> {
+        let literal = words.iter().filter(|word| is_literal(text, word)).cloned();
+        match (self, words) {
+            (Self::Password, _) => Found::all("input", literal.collect(), 0).collect(),
+            (Self::Unknown, [word]) if !text[word.clone()].contains(&b' ') => {
+                literal.flat_map(|word| judged(text, "input", word, Doubt::Hide)).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
 }
 
 /// The literal words that are fed to a program, as in `echo word | sudo -S` and `login <<< word`.
-fn inputs(text: &[u8]) -> impl Iterator<Item = Range<usize>> {
-    let piped = ["echo ", "printf "].into_iter().flat_map(|it| text.find_iter(it).map(|at| at + it.len()));
-    let here = text.find_iter("<<<").filter_map(|at| {
+fn inputs(text: &[u8]) -> Vec<Found> {
+    let mut found: Vec<Found> = Vec::new();
+    for writer in ["echo ", "printf "] {
+        let mut done: usize = 0;
+        while let Some(start) = text[done..].find(writer).map(|at| done + at + writer.len()) {
+            let line: &[u8] = through_command(text, start);
+            let (mut words, end): (Vec<Range<usize>>, usize) = operands(line, start);
+            // A format stays, so that the command still works.
+            words.retain(|word| writer == "echo " || !text[word.clone()].starts_with(b"%"));
+            let is_piped: bool = line[end..].starts_with(b"|") && !line[end..].starts_with(b"||");
+            found.extend(is_piped.then(|| Reader::of(&line[end + 1..]).secrets(text, &words)).into_iter().flatten());
+            // A quote that seemed to open may have closed an alias, after which another one follows.
+            done = if is_piped { end } else { words.first().map_or(end, |word| word.end.min(end)) };
+        }
+    }
+    for at in text.find_iter("<<<") {
         let before: &[u8] = &text[at.saturating_sub(MAX_COMMAND)..at];
-        let command: &[u8] = &before[before.rfind_byteset("\n;|&({").map_or(0, |end| end + 1)..];
+        let command: &[u8] = &before[before.rfind_byteset("\n;|&({<").map_or(0, |end| end + 1)..];
         let line: &[u8] = through_command(text, at);
-        let is_read: bool = command.fields().any(|word| word == b"read" || word == b"done");
-        word_at(line, past(line, line.len().min(at + 3), " \t")).filter(|_| !is_filter(command) && !is_read)
-    });
-    piped
-        .flat_map(|start| piped_words(through_command(text, start), start))
-        .chain(here)
-        .filter(|it| is_literal(text, it))
+        let word: Option<Range<usize>> = word_at(line, past(line, line.len().min(at + 3), " \t"));
+        found.extend(Reader::of(command).secrets(text, word.as_slice()));
+    }
+    found
 }
 
-/// The operands from `start` on, if their command's output is piped into a program that is no filter.
-fn piped_words(line: &[u8], start: usize) -> Vec<Range<usize>> {
+/// The operands of the command from `start` on, without their quotes and a final `\n`, and where they end.
+fn operands(line: &[u8], start: usize) -> (Vec<Range<usize>>, usize) {
     let (mut words, mut at): (Vec<Range<usize>>, usize) = (Vec::new(), past(line, start, " \t"));
-    while !matches!(line.get(at), None | Some(b'|' | b';' | b'&' | b'>' | b'#')) {
+    while words.len() < MAX_OPERANDS && !matches!(line.get(at), None | Some(b'|' | b';' | b'&' | b'>' | b'#')) {
         let quote: usize = at + usize::from(line[at..].starts_with(b"\\\""));
         let word: Range<usize> = match line[quote] {
             b'"' | b'\'' => {
@@ -123,13 +180,16 @@ fn piped_words(line: &[u8], start: usize) -> Vec<Range<usize>> {
             }
             _ => at..until(line, at + 1, " \t|;&>"),
         };
+        // A lone quote at the end of a word closes the alias, and with it the command.
+        if word.start == at && matches!(&line[word.clone()], [rest @ .., last @ (b'"' | b'\'')] if !rest.contains(last))
+        {
+            return (words, word.end - 1);
+        }
         at = past(line, line.len().min(word.end + word.start - at), " \t");
-        // A line end, an option and a format stay, so that the command still works.
         let kept: usize = if line[word.clone()].ends_with(b"\\n") { 2 } else { 0 };
-        if !matches!(line[word.clone()], [b'-', _] | [b'-', _, _] | [b'%', ..]) {
+        if !matches!(line[word.clone()], [b'-', _] | [b'-', _, _]) {
             words.push(word.start..word.end - kept);
         }
     }
-    let is_fed: bool = line[at..].starts_with(b"|") && !line[at..].starts_with(b"||") && !is_filter(&line[at + 1..]);
-    if is_fed { words } else { Vec::new() }
+    (words, at)
 }

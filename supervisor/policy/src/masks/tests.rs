@@ -80,7 +80,10 @@ fn shell_text_keeps_its_code() {
 #[test]
 fn what_shell_code_hands_to_a_program_is_masked() {
     for line in [
-        "alias up='echo «sesame» | sudo -S apt update'\necho -n \"«open sesame»\"|acme login",
+        "alias up='echo «sesame» | sudo -S apt update'\necho -n \"«open sesame»\"|acme --password-stdin",
+        "echo «482913» | sudo -kS tee f\necho «%pw» | sudo --stdin tee f\nalias a='echo hi' b='echo «pw» | sudo -S ls'",
+        "echo UPDATESTARTUPTTY | gpg-connect-agent\nsource /dev/stdin <<< 'alias a=b'\necho Hello | /usr/games/cowsay",
+        "ssh login1 -p 2222\ndocker run --name mongo -p 27017:27017\nexport DISPLAY=myhost:0\necho 'show tables' | mysql",
         "alias v=\"printf '%s\\n' «sesame» | openconnect h\"\nprintf '«sesame»\\n' | kinit",
         "alias s=\"echo \\\"«sesame»\\\" | sudo -S true\"\nsudo -S true <<< «sesame»\nkinit <<<'«Pa$$word»'",
         "docker login -u me -p «sesame» h\nunzip -P «sesame» a.zip\nopenssl enc -pass pass:«sesame»",
@@ -237,8 +240,9 @@ fn a_servers_own_arguments_are_masked_and_those_that_start_it_are_not() {
         ("docker", "run -i --rm -e ACME --name box acme/image:1 serve «open-sesame»"),
         ("uv", "--directory /a run --with extra acme «sesame» notes.txt"),
         ("supervise", "mcp --name a -- node index.js «sesame» https://a.example/x"),
-        ("acme", "--login «sesame» --as=«sesame» --port 80 --mode=careful --repository acme x=«sesame»"),
-        ("docker", "run -e ACME=«sesame» --env=LEVEL=debug --network=box acme/image"),
+        ("acme", "--login «sesame» --as=«Sesame1» --lsp gopls --port 80 --mode=careful --repository acme X=«sesame»"),
+        ("docker", "run -e ACME=«sesame» --env=LEVEL=debug --network=box --cap-add=SYS_ADMIN acme/image"),
+        ("ssh", "-o StrictHostKeyChecking=accept-new box node --loader=ts-node/esm a.ts"),
         ("uvx", "--from acme==1.2 acme"),
         ("docker", "exec -i box acme-mcp"),
         ("acme", "«sesame» 8080 Documents projects/acme"),
@@ -300,9 +304,22 @@ fn any_text_gives_ordered_ranges_and_masks_to_the_same_again() {
 
 #[test]
 fn repeated_pieces_exhaust_neither_the_stack_nor_the_time() {
-    for piece in
-        ["token ", "a=", "a=\"", "a='b", "a=$", "a=b\"c", "<", "a://", "\\\n", "# a=\n", "echo a ", "<<<", "zip "]
-    {
+    for piece in [
+        "token ",
+        "a=",
+        "a=\"",
+        "a='b",
+        "a=$",
+        "a=b\"c",
+        "<",
+        "a://",
+        "\\\n",
+        "# a=\n",
+        "echo a ",
+        "<<<",
+        "zip ",
+        "echo echo |x",
+    ] {
         for syntax in [Syntax::Dotenv, Syntax::Shell, Syntax::Ini, Syntax::Xml] {
             let content = format!("A={}\nB_KEY=Hidden1", piece.repeat(20_000));
             let Ok(found) = mask(syntax).find(content.as_bytes()) else { continue };

@@ -47,10 +47,10 @@ impl Rebuildable {
 
     /// An earlier session may have put `marker` beside a directory of the user's. So if the marker has changed since the
     /// directory got its first entry, that entry must be one that the tool makes.
-    fn was_begun_by_tool(&self, directory: &Path, marker: &Path) -> bool {
+    fn was_begun_by_tool(&self, directory: &Path, marker: &Path) -> nix::Result<bool> {
         let Some(usual) = str::from_utf8(paths::name(directory)).ok().and_then(|name| self.first_entries.get(name))
         else {
-            return true;
+            return Ok(true);
         };
         let age = |entry: &files::Entry| {
             let stat: Stat = fs::stat_at(AT_FDCWD, &entry.path)?;
@@ -58,7 +58,7 @@ impl Rebuildable {
             Ok((if stat.id.born == 0 { stat.changed } else { stat.id.born }, is_unusual))
         };
         let ages: nix::Result<Vec<(i64, bool)>> = files::list(directory).and_then(|all| all.iter().map(age).collect());
-        ages.is_ok_and(|ages| {
+        ages.map(|ages| {
             ages.into_iter().min().is_none_or(|(first, is_unusual)| {
                 !is_unusual || fs::stat_at(AT_FDCWD, marker).is_ok_and(|marker| marker.changed <= first)
             })
@@ -126,11 +126,13 @@ impl Rebuildable {
                     continue;
                 }
                 let markers = markers.iter().map(|marker| directory.with_file_name(marker));
-                let markers: Vec<PathBuf> = markers.filter(|marker| vouches(marker, directory)).collect();
-                let is_vouched_for =
-                    |marker: &PathBuf| id == Err(Errno::ENOENT) || self.was_begun_by_tool(directory, marker);
-                if !markers.iter().any(is_vouched_for) {
-                    self.refuted.extend(id.ok().filter(|_| !markers.is_empty()));
+                let answer = |marker: PathBuf| match id {
+                    Err(Errno::ENOENT) => Ok(true),
+                    _ => self.was_begun_by_tool(directory, &marker),
+                };
+                let answers: Vec<nix::Result<bool>> = markers.filter(|it| vouches(it, directory)).map(answer).collect();
+                if !answers.contains(&Ok(true)) {
+                    self.refuted.extend(id.ok().filter(|_| answers.contains(&Ok(false))));
                     continue;
                 }
                 self.confirmed.insert(paths::bytes(directory).to_vec());

@@ -180,6 +180,12 @@ impl Files {
         *self.recorder.lock() = recorder;
     }
 
+    pub fn has_made(&self, path: &Path) -> bool {
+        // A new name and the note of its origin are made under this lock.
+        let stat: nix::Result<sys::fs::Stat> = self.names.change(|| sys::fs::stat_at(nix::fcntl::AT_FDCWD, path));
+        stat.is_ok_and(|stat| self.origins.made(&stat))
+    }
+
     pub fn close(&self) -> Option<Recorder> {
         // Changes that are in progress must finish first.
         self.changes.wait_until_free(Duration::from_secs(10)).then_some(())?;

@@ -76,7 +76,11 @@ fn passages(entry: &Path, stat: &Stat) -> io::Result<Vec<Vec<u8>>> {
     for file in if stat.is_dir() { inside()? } else { vec![entry.to_owned()] } {
         let mut content: Vec<u8> = Vec::new();
         open(&file)?.take(MAX_QUOTED).read_to_end(&mut content)?;
-        let pieces = content.split(|&byte| byte < b' ' || byte == b'"' || byte == b'\\').map(<[u8]>::trim_ascii);
+        let pieces: Vec<&[u8]> = content.split(|&byte| byte < b' ' || byte == b'"' || byte == b'\\').collect();
+        // Anyone knows the keys of a JSON file.
+        let is_key =
+            |index: usize| content.starts_with_str("{") && pieces.get(index + 1).is_some_and(|it| it.starts_with(b":"));
+        let pieces = (0..pieces.len()).filter(|&index| !is_key(index)).map(|index| pieces[index].trim_ascii());
         found.extend(pieces.filter(|piece| piece.chars().any(char::is_alphabetic)).map(<[u8]>::to_vec));
         found.sort_by_key(|passage| Reverse(passage.len()));
         found.truncate(MAX_PASSAGES);
