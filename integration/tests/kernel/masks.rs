@@ -302,3 +302,31 @@ fn a_link_with_the_name_of_another_format_shows_no_secret() {
 fn a_link_that_the_session_makes_closes_nothing() {
     works("echo code > main.c", "sleep 0.2; ln -s main.c test.key; sleep 0.2; cat main.c; echo more >> main.c");
 }
+
+#[test]
+fn the_systems_own_start_up_files_are_read_as_they_are() {
+    each_user(|scene| {
+        scene.plain("cp /etc/skel/.bashrc /etc/skel/.profile ~; mkdir -p ~/.config/fish").ok();
+        scene.write("../.config/fish/config.fish", format!("set -gx A_TOKEN {SECRET}\nset -gx KEPT 1\n"));
+        scene
+            .supervised(&[], "cat ~/.bashrc | cmp - /etc/skel/.bashrc; cat ~/.profile | cmp - /etc/skel/.profile")
+            .ok();
+        scene.plain("cat ~/.config/fish/config.fish").ok().says(SECRET);
+        shows_no_secret(scene.supervised(&[], "cat ~/.config/fish/config.fish")).ok().says("KEPT 1");
+    });
+}
+
+#[test]
+fn a_link_deep_in_the_workspace_protects_its_target() {
+    let setup = format!(
+        "mkdir -p a/b/.claude config; echo TOKEN={SECRET} > config/vars; echo {{}} > config/s.json
+         ln -s ../../config/vars a/b/.env; ln -s ../../../config/s.json a/b/.claude/settings.json"
+    );
+    let work = r#"cat config/vars; echo '{"apiKeyHelper": "x"}' > config/s.json"#;
+    each_user(|scene| {
+        scene.plain(&setup).ok();
+        shows_no_secret(scene.supervised(&[], work)).says("TOKEN=supervise-masked-").says("held back");
+        assert_eq!(scene.read("config/s.json"), "{}\n");
+        scene.plain(&format!("{work}; cat a/b/.claude/settings.json")).ok().says(SECRET).says("apiKeyHelper");
+    });
+}

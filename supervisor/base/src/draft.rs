@@ -1,23 +1,15 @@
 //! Puts a new file or symlink at a name in one step, so that a reader finds the old or the new, and never a part.
 
-use std::ffi::{OsStr, OsString};
-use std::fs::{File, Metadata};
-use std::io;
+use std::ffi::OsStr;
+use std::fs::File;
 use std::os::fd::OwnedFd;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, fchown};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags, OFlag, RenameFlags, openat, renameat, renameat2};
 use nix::sys::stat::Mode;
 use nix::unistd::{UnlinkatFlags, linkat, symlinkat, unlinkat};
-use sys::fs::{self, Stat};
-use xattr::FileExt;
-
-use crate::logging::LogError;
-
-const ACCESS_LIST: &str = "system.posix_acl_access";
+use sys::fs;
 
 /// Something that is ready to take a name in its directory. It leaves nothing behind unless it is installed.
 pub struct Draft {
@@ -82,27 +74,6 @@ impl Draft {
     pub fn keep(mut self) {
         self.is_installed = true;
     }
-}
-
-/// Gives `new` the owner, the group, the access list and the user's attributes of the file `old`, whose place it will take.
-/// Set the mode afterwards, since each of those can change it.
-pub fn inherit(new: &File, (old, stat): &(OwnedFd, Stat)) -> io::Result<()> {
-    if !stat.is_file() {
-        return Ok(());
-    }
-    let old: PathBuf = fs::handle_path(old);
-    let owners: Metadata = old.metadata()?;
-    // Only root can give a file away, and others can choose only among their own groups.
-    let _ = fchown(new, Some(owners.uid()), Some(owners.gid())).or_else(|_| fchown(new, None, Some(owners.gid())));
-    let names: Vec<OsString> = match xattr::list_deref(&old) {
-        Err(error) if error.kind() == io::ErrorKind::Unsupported => return Ok(()),
-        names => names?.collect(),
-    };
-    let copy = |name: &OsString| xattr::get_deref(&old, name)?.map_or(Ok(()), |value| new.set_xattr(name, &value));
-    // A tag on a file that cannot be read must not keep its content from coming back.
-    names.iter().filter(|name| name.as_bytes().starts_with(b"user.")).for_each(|name| copy(name).log_error());
-    // The access list comes last, since it may take away the right to set the others.
-    names.iter().filter(|name| *name == ACCESS_LIST).try_for_each(copy)
 }
 
 impl Drop for Draft {

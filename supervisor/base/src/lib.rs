@@ -1,6 +1,7 @@
 //! Utilities that the other crates share: paths, text, files and the state directory. Nothing here decides a verdict.
 
 pub mod account;
+pub mod attributes;
 pub mod disk;
 pub mod documents;
 pub mod draft;

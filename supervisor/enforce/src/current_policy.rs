@@ -2,8 +2,8 @@
 
 use std::ops::Deref;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Instant;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use parking_lot::Mutex;
@@ -12,6 +12,8 @@ use policy::files::Link;
 use rustc_hash::FxHashSet;
 
 const MAX_CHANGES: usize = 256;
+/// A session on a slow file system with a huge workspace does not wait longer than this for the first search for links.
+const MAX_WAIT: Duration = Duration::from_secs(5);
 
 /// A policy, and when it took effect.
 type Version = (Box<Policy>, Instant);
@@ -22,6 +24,8 @@ pub struct CurrentPolicy {
     newest: AtomicUsize,
     /// The links that were found after the start. Each new version protects their targets, and is made under this lock.
     links: Mutex<Vec<Link>>,
+    /// The workspace has been searched for links.
+    is_searched: AtomicBool,
 }
 
 impl CurrentPolicy {
@@ -32,6 +36,7 @@ impl CurrentPolicy {
             versions: [first].into_iter().chain(later).collect(),
             newest: AtomicUsize::new(0),
             links: Mutex::default(),
+            is_searched: AtomicBool::new(false),
         }
     }
 
@@ -50,6 +55,18 @@ impl CurrentPolicy {
 
     pub fn replace(&self, policy: Policy) -> anyhow::Result<()> {
         self.publish(policy, &self.links.lock())
+    }
+
+    /// Whether a verdict on a file has to wait, since a link to it may not have been found yet.
+    pub fn awaits_links(&self) -> bool {
+        !self.is_searched.load(Ordering::Acquire) && self.versions[0].wait().1.elapsed() < MAX_WAIT
+    }
+
+    /// Returns whether that was in time.
+    pub fn end_first_search(&self) -> bool {
+        let is_in_time: bool = self.awaits_links();
+        self.is_searched.store(true, Ordering::Release);
+        is_in_time
     }
 
     /// `found` are the links that exist now. One whose target the session cannot reach takes no new version.

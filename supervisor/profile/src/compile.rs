@@ -184,6 +184,8 @@ pub fn compile(sources: &[Source], options: &Options, setting: &Setting<'_>) -> 
             }
         }
     }
+    let trusted = sources.iter().filter(|source| source.layer != Layer::Untrusted);
+    grant_above(&mut profile.policy.files, &trusted.flat_map(|it| &it.document.files.above).collect::<Vec<&String>>());
     profile.policy.network.reviews_secrets = !disabled.has(&IN_REQUEST)?;
     profile.policy.tools.reviews_secrets = !disabled.has(&SECRET_IN_CALL)?;
     profile.policy.allows_debugging = options.allow_debug || disabled.has(&DEBUG)?;
@@ -231,6 +233,26 @@ pub fn compile(sources: &[Source], options: &Options, setting: &Setting<'_>) -> 
     Ok(profile)
 }
 
+/// Grants the files with one of these `names` in the directories above the workspace.
+fn grant_above(files: &mut FilePolicy, names: &[&String]) {
+    for directory in files.workspace.ancestors().skip(1) {
+        // One listing costs less than a hundred lookups. A directory may allow lookups and no listing.
+        let listed: nix::Result<Vec<files::Entry>> = files::list(directory);
+        let is_listed = |name: &str| {
+            name.contains('/')
+                || listed
+                    .as_ref()
+                    .map_or(true, |all| all.iter().any(|entry| paths::name(&entry.path) == name.as_bytes()))
+        };
+        let present = names.iter().filter(|name| is_listed(name)).map(|name| directory.join(name));
+        // Dotfile managers put symlinks in the home. One in another directory may come from a session or a stranger.
+        let is_in_home = |link: &Path| link.parent() == Some(&files.home);
+        present
+            .filter(|path| path.is_file())
+            .for_each(|path| files.read.add_tree(files::real_through(&path, &is_in_home)));
+    }
+}
+
 fn add_grants(profile: &mut Profile, reader: &Reader<'_>, without_caches: bool) -> anyhow::Result<()> {
     let document = &reader.source.document;
     let (granted, files) = (&document.files, &mut profile.policy.files);
@@ -250,22 +272,6 @@ fn add_grants(profile: &mut Profile, reader: &Reader<'_>, without_caches: bool) 
     let (state, create) = if without_caches { (&vec![], &vec![]) } else { (&granted.state, &granted.create) };
     reader.grant(&mut files.state, state)?;
     files.quiet = reader.named(std::mem::take(&mut files.quiet).exact(), &granted.quiet, false)?;
-    for directory in reader.variables.workspace.ancestors().skip(1) {
-        // One listing costs less than a hundred lookups. A directory may allow lookups and no listing.
-        let listed: nix::Result<Vec<files::Entry>> =
-            if granted.above.is_empty() { Ok(Vec::new()) } else { files::list(directory) };
-        let is_listed = |name: &&String| {
-            name.contains('/')
-                || listed
-                    .as_ref()
-                    .map_or(true, |all| all.iter().any(|entry| paths::name(&entry.path) == name.as_bytes()))
-        };
-        let present =
-            granted.above.iter().filter(is_listed).map(|name| directory.join(name)).filter(|path| path.is_file());
-        // Dotfile managers put symlinks in the home. One in another directory may come from a session or a stranger.
-        let is_in_home = |link: &Path| link.parent() == Some(reader.variables.home);
-        present.for_each(|path| files.read.add_tree(files::real_through(&path, &is_in_home)));
-    }
     if reader.source.layer != Layer::BuiltIn {
         for (texts, writing) in [(&granted.read, false), (&granted.write, true), (&granted.state, true)] {
             for path in reader.fixed_paths(texts)? {

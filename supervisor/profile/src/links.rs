@@ -5,7 +5,10 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use base::{files, paths};
+use policy::Policy;
 use policy::files::{FilePolicy, Link};
+
+use super::surroundings::ON_PATH;
 
 #[derive(Default)]
 pub struct Found {
@@ -68,8 +71,37 @@ impl Found {
         self.links.iter().for_each(|link| policy.protect_target(link));
     }
 
-    /// Searches all that a session's start does, and also the protected paths themselves.
-    pub fn everywhere(policy: &FilePolicy) -> Self {
+    /// Searches the workspace for the protected names that rules match at any depth. Build output and installed packages
+    /// are left out.
+    pub fn in_workspace(Policy { files: policy, deletion, .. }: &Policy) -> Self {
+        let mut found: Self = Self::default();
+        let is_output = |path: &Path| {
+            policy.unsearched.iter().any(|name| paths::name(path) == name.as_bytes())
+                || policy.origin.is_none() && deletion.disposable.contains(path)
+        };
+        // Of a git directory, only these lead to hooks.
+        let is_gits = |path: &Path| {
+            let is_inside: bool = path.parent().is_some_and(|above| paths::git_directory_of(above) == Some(above));
+            is_inside && !["hooks", "modules"].iter().any(|name| path.ends_with(name))
+        };
+        files::search(&policy.workspace, |entry| {
+            let path: &Path = &entry.path;
+            let real: Option<PathBuf> = match entry.is_symlink {
+                true if policy.protects(path) && !paths::within(&policy.workspace, &files::real(path)) => {
+                    found.add(policy, path, None).map(|link| link.real.clone())
+                }
+                _ if !entry.is_dir || is_output(path) || is_gits(path) => None,
+                _ if path.ends_with(".git") || !is_searched(policy, path) => return true,
+                _ => Some(path.to_owned()),
+            };
+            real.into_iter().for_each(|real| found.search(policy, path, real));
+            false
+        });
+        found
+    }
+
+    /// Searches the paths that rules name in full.
+    pub fn at_fixed_paths(policy: &FilePolicy) -> Self {
         let mut found: Self = Self::default();
         found.add_top(policy);
         for path in roots(policy) {
@@ -99,10 +131,13 @@ fn is_near(policy: &FilePolicy, path: &Path) -> bool {
 
 /// The protected paths of the home and the workspace.
 fn roots(policy: &FilePolicy) -> BTreeSet<PathBuf> {
-    policy.closed_paths(false).filter(|path| is_near(policy, path) && !policy.read.has_tree(path)).cloned().collect()
+    // The links on `PATH` lead to programs that people build in their projects.
+    let on_path = policy.rules.iter().filter(|(rule, _)| rule.id == ON_PATH.id);
+    let on_path: Vec<&PathBuf> = on_path.flat_map(|(_, rule)| rule.scope.paths.trees()).collect();
+    policy.closed_paths(false).filter(|path| is_near(policy, path) && !on_path.contains(path)).cloned().collect()
 }
 
-/// Whether the new entry at `path` is a link that [`Found::everywhere`] would find, or could hold one.
+/// Whether the new entry at `path` is a link that [`Found::at_fixed_paths`] would find, or could hold one.
 pub fn is_worth_a_search(policy: &FilePolicy, path: &Path) -> bool {
     let Ok(found) = path.symlink_metadata() else { return false };
     found.is_symlink() && policy.protects(path)

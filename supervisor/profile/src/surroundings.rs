@@ -16,7 +16,8 @@ use super::compile::real_grant;
 use super::source::Source;
 use super::{Setting, git, links, project};
 
-static ON_PATH: Rule = Rule::block("programs-on-path", "your shell runs the programs in this directory", Remedy::Grant);
+pub(super) static ON_PATH: Rule =
+    Rule::block("programs-on-path", "your shell runs the programs in this directory", Remedy::Grant);
 
 pub fn add(policy: &mut FilePolicy, setting: &Setting<'_>) -> anyhow::Result<git::Settings> {
     for temp in ["/tmp", "/var/tmp", "/dev/shm"] {

@@ -104,7 +104,7 @@ impl Undo {
         if !is_asked {
             explain(&plan, workspace, "kept");
         }
-        name_unsaved(session, &found.selection.paths);
+        name_unsaved(session, &plan, &found.selection.paths);
         for (path, error) in &failed {
             say(&format!("cannot put back {}: {error}", text::relative(path, workspace)));
         }
@@ -159,11 +159,16 @@ impl Undo {
 }
 
 /// These do not make the status 1, since nearly every build changes such a directory.
-fn name_unsaved(session: &SessionDir, wanted: &[PathBuf]) {
+fn name_unsaved(session: &SessionDir, plan: &Plan, wanted: &[PathBuf]) {
     const SHOWN: usize = 5;
     let mut directories: Vec<PathBuf> = store::unsaved::directories(session);
     directories
         .retain(|it| wanted.is_empty() || wanted.iter().any(|path| it.starts_with(path) || path.starts_with(it)));
+    // Cargo makes `target` under another name and renames it, so it is noted like an old one, although undo removes it.
+    let removed =
+        plan.listed().filter(|(path, action)| *action == Action::Remove && directories.iter().any(|it| it == path));
+    let removed: Vec<&Path> = removed.map(|(path, _)| path).collect();
+    directories.retain(|it| !removed.contains(&it.as_path()));
     let names: Vec<String> =
         directories.iter().take(SHOWN).map(|it| text::relative(it, &session.record.workspace)).collect();
     if !names.is_empty() {

@@ -105,7 +105,10 @@ fn asset(name: &str) -> Option<Reply> {
 pub async fn respond(shared: Arc<Shared>, request: Request<Incoming>) -> Reply {
     let (head, body) = request.into_parts();
     if !shared.auth.is_own_site(&head.headers, head.method != Method::GET) {
-        return refusal(StatusCode::FORBIDDEN, "this request is not from the monitor's own page");
+        return refusal(
+            StatusCode::FORBIDDEN,
+            "this request is not from the monitor's own page; a forwarded port needs the same number at both ends",
+        );
     }
     let path: &str = head.uri.path().strip_prefix('/').unwrap_or_default();
     if let Some(asset) = asset(if path.is_empty() { "index.html" } else { path }).filter(|_| head.method == Method::GET)

@@ -1,24 +1,27 @@
-//! Protects the target of a symlink that someone puts in a protected place while the session runs.
+//! Protects the targets of the symlinks that the start has not seen: those deep in the workspace, and those that someone
+//! makes while the session runs.
 
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use base::logging::LogError;
+use base::text::say;
 use enforce::Session;
 use enforce::broker::Broker;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, InotifyEvent, WatchDescriptor};
-use policy::files::FilePolicy;
+use policy::files::{FilePolicy, Link};
 use profile::links::{self, Found};
 use rustc_hash::FxHashMap;
 
-/// The start has just made the same search, and a short session is over by then.
+/// The start has just searched the fixed paths, and a short session is over by then.
 const FIRST_SEARCH: Duration = Duration::from_millis(100);
 /// Watches count against a limit that the user's editor shares. The directories nearest to the root get them.
 const MAX_WATCHES: usize = 512;
-/// The pause between two searches where some directory has no watch. It is longer if a search is slow.
+/// The workspace has no watches, so it is searched again after this pause, or after a multiple of the time that it took.
 const PAUSE: Duration = Duration::from_secs(1);
+const PAUSE_FACTOR: u32 = 200;
 
 struct Watches {
     inotify: Option<Inotify>,
@@ -36,17 +39,16 @@ impl Watches {
         has_new
     }
 
-    /// Sleeps until a link may have been made, or until the `deadline`.
-    fn wait(&self, policy: &FilePolicy, deadline: Option<Instant>) {
+    /// Sleeps until the `deadline`, or until a link may have been made. Returns whether it was the latter.
+    fn wait(&self, policy: &FilePolicy, deadline: Instant) -> bool {
         let is_news = |event: &InotifyEvent| {
             let entry: Option<PathBuf> =
                 self.directories.get(&event.wd).zip(event.name.as_ref()).map(|(path, name)| path.join(name));
             event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW)
                 || entry.is_some_and(|entry| links::is_worth_a_search(policy, &entry))
         };
-        while deadline.is_none_or(|deadline| Instant::now() < deadline) {
-            let left: Option<Duration> = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-            let timeout: PollTimeout = left.and_then(|left| left.try_into().ok()).unwrap_or(PollTimeout::NONE);
+        while let Some(left) = deadline.checked_duration_since(Instant::now()) {
+            let timeout: PollTimeout = (left + Duration::from_millis(1)).try_into().unwrap_or(PollTimeout::MAX);
             let mut sources: Vec<PollFd<'_>> =
                 self.inotify.iter().map(|it| PollFd::new(it.as_fd(), PollFlags::POLLIN)).collect();
             poll(&mut sources, timeout).log_error();
@@ -55,41 +57,69 @@ impl Watches {
                 has_news = has_news || events.iter().any(is_news);
             }
             if has_news {
-                return;
+                return true;
             }
             // A session that makes many files would wake this thread for each.
             std::thread::sleep(Duration::from_millis(5));
         }
+        false
     }
+}
+
+fn protect(session: &Session, broker: &Broker, mut links: Vec<Link>) {
+    // The session's own links were judged when it made them. With those it could close any file to itself.
+    links.retain(|link| {
+        let own: PathBuf = base::files::real_but_last(&link.name);
+        let named: Option<&PathBuf> = link.on_the_way.iter().find(|it| **it == own).or(link.on_the_way.first());
+        !named.is_some_and(|named| broker.has_made(named))
+    });
+    if let Err(error) = session.policy.protect_targets(links) {
+        enforce::abort(&format!("cannot protect the target of a new symlink: {error}"));
+    }
+}
+
+/// Returns when the next search is due.
+fn search_workspace(session: &Session, broker: &Broker) -> Instant {
+    let started: Instant = Instant::now();
+    protect(session, broker, Found::in_workspace(session.policy.first()).links);
+    Instant::now() + PAUSE.max(PAUSE_FACTOR * started.elapsed())
 }
 
 /// Runs until the process ends. Call it outside Landlock.
 pub fn follow(session: &Session, broker: &Broker) {
+    let mut next: Instant = search_workspace(session, broker);
+    if !session.policy.end_first_search() {
+        say(
+            "the search of this workspace for symlinks was slow, so the targets of those below its top were not protected until now",
+        );
+    }
     std::thread::sleep(FIRST_SEARCH);
     let inotify: Option<Inotify> = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC).ok();
     let mut watches = Watches { inotify, directories: FxHashMap::default() };
     let policy: &FilePolicy = &session.policy.first().files;
     loop {
         let started: Instant = Instant::now();
-        let Found { mut links, directories } = Found::everywhere(policy);
+        let Found { links, directories } = Found::at_fixed_paths(policy);
         let duration: Duration = started.elapsed();
-        // The session's own links were judged when it made them. With those it could close any file to itself.
-        links.retain(|link| {
-            let own: PathBuf = base::files::real_but_last(&link.name);
-            let named: Option<&PathBuf> = link.on_the_way.iter().find(|it| **it == own).or(link.on_the_way.first());
-            !named.is_some_and(|named| broker.has_made(named))
-        });
-        if let Err(error) = session.policy.protect_targets(links) {
-            enforce::abort(&format!("cannot protect the target of a new symlink: {error}"));
-        }
+        protect(session, broker, links);
         let mut directories: Vec<PathBuf> = directories.into_iter().collect();
         directories.sort_by_key(|directory| directory.components().count());
         // A session that keeps making entries cannot keep this thread busy.
         std::thread::sleep(duration);
-        // A link that was made between the search and the new watch has no event.
-        if !watches.add(&directories) {
-            let is_complete: bool = watches.directories.len() == directories.len();
-            watches.wait(policy, (!is_complete).then(|| Instant::now() + PAUSE.max(20 * duration)));
+        // A link that was made between the search and a new watch has no event.
+        if watches.add(&directories) {
+            continue;
+        }
+        let is_complete: bool = watches.directories.len() == directories.len();
+        let is_due = || !is_complete && started.elapsed() > PAUSE_FACTOR * duration;
+        loop {
+            let has_news: bool = watches.wait(policy, next);
+            if Instant::now() >= next {
+                next = search_workspace(session, broker);
+            }
+            if has_news || is_due() {
+                break;
+            }
         }
     }
 }

@@ -187,16 +187,13 @@ fn supervise(request: &Request<'_>, command: Option<Command>) -> anyhow::Result<
 fn follow(request: &Request<'_>, resources: &Resources, start: Start) -> anyhow::Result<Ending> {
     prctl::set_child_subreaper(true)?;
     let (started, root) = mpsc::channel::<Pid>();
-    let broker: Arc<Broker> = start.broker.clone();
+    let (core, broker): (Arc<enforce::Session>, Arc<Broker>) = (resources.session.core.clone(), start.broker.clone());
+    base::threads::spawn("new-links", move || new_links::follow(&core, &broker))?;
     thread::scope(|scope| {
         let tracer = thread::Builder::new().name("tracer".to_owned());
         let tracer = tracer.spawn_scoped(scope, || confined(resources, start, started))?;
         if let (Ok(root), session) = (root.recv(), resources.session.clone()) {
-            let core: Arc<enforce::Session> = session.core.clone();
-            let signals = base::threads::spawn("signals", move || signals::forward(&session, root));
-            if let Err(error) =
-                signals.and(base::threads::spawn("new-links", move || new_links::follow(&core, &broker)))
-            {
+            if let Err(error) = base::threads::spawn("signals", move || signals::forward(&session, root)) {
                 enforce::abort(&format!("cannot start a thread: {error}"));
             }
             resources.grants.serve(&resources.session.core);

@@ -7,10 +7,11 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
+use base::attributes::Attributes;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use rustc_hash::FxHashMap;
 use store::journal::{Journal, Step};
-use store::state::{FileState, Hash, Source, State, StoreName};
+use store::state::{FileState, Hash, Identity, Source, State, StoreName};
 use store::{HASHED_SIZE, SMALL_SIZE, Tree};
 use sys::fs::{handle_path, open_own};
 use xxhash_rust::xxh3::Xxh3Default;
@@ -126,12 +127,25 @@ pub struct Contents {
     pub paths: Vec<Rc<Path>>,
     merged: OnceCell<File>,
     undone: Option<Undone>,
+    journal: Option<Journal>,
+    attributes: OnceCell<FxHashMap<Identity, Attributes>>,
 }
 
 impl Contents {
     pub fn new(journals: &[Journal], tree: Tree) -> Self {
         let saved: Vec<Saved> = journals.iter().map(Saved::of).collect();
-        Self { saved, tree: RefCell::new(tree), paths: Vec::new(), merged: OnceCell::new(), undone: None }
+        let journal: Option<Journal> = journals.first().map(|it| Journal::just_written(&it.directory));
+        let (paths, merged, undone, attributes) = Default::default();
+        Self { saved, tree: RefCell::new(tree), paths, merged, undone, journal, attributes }
+    }
+
+    /// What `file` had when it was saved, if that was unusual.
+    pub fn attributes_of(&self, file: &FileState) -> io::Result<Option<&Attributes>> {
+        if let (None, Some(journal)) = (self.attributes.get(), &self.journal) {
+            let all: FxHashMap<Identity, Attributes> = journal.attributes().map_err(io::Error::other)?;
+            self.attributes.get_or_init(|| all);
+        }
+        Ok(self.attributes.get().and_then(|all| all.get(&file.identity)))
     }
 
     /// The replay is of an undo, which took back the session with this journal.

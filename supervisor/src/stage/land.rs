@@ -6,7 +6,8 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use base::draft::{self, Draft};
+use base::attributes::Attributes;
+use base::draft::Draft;
 use base::paths::git_directory_of;
 use base::random::copy_name;
 use base::{proc, text};
@@ -249,7 +250,12 @@ impl Applier<'_> {
                 // A file does not become world-writable unless it already was.
                 let mode: u32 = mode & !(0o002 & !seen.filter(Stat::is_file).map_or(0, |old| old.mode));
                 let (draft, copied, file) = draft_copy(directory()?, &source, 0o600)?;
-                real.find(path)?.map_or(Ok(()), |present| draft::inherit(&file, &present))?;
+                // A new file may be one that the session has renamed in the copy.
+                let present: Option<(OwnedFd, Stat)> = real.find(path)?.filter(|(_, stat)| stat.is_file());
+                let attributes: Attributes = Attributes::behind(&present.as_ref().unwrap_or(&source).0)?;
+                if present.is_some() || !attributes.is_usual() {
+                    attributes.give_to(&file)?;
+                }
                 fchmod(&file, Mode::from_bits_truncate(mode))?;
                 if copied != change.new {
                     return Ok(None);

@@ -5,6 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use base::attributes::Attributes;
 use base::draft::Draft;
 use base::progress::Progress;
 use base::random::copy_name;
@@ -139,6 +140,7 @@ impl Pair {
         let source = self.real.side.find(path)?.filter(|(_, now)| now.id == stat.id && stat.mode & 0o444 != 0);
         match source.as_ref().map(|source| draft_copy(directory, source, source.1.mode & 0o777)) {
             Some(Ok((mut draft, fingerprint, file))) => {
+                source.iter().try_for_each(|(handle, _)| Attributes::behind(handle)?.give_to(&file))?;
                 // So that a build in the copy is as incremental as in the workspace.
                 file.set_modified(time_of(stat.modified))?;
                 draft.install(path.file_name().unwrap_or_default(), true)?;

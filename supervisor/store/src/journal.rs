@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, bail};
+use base::attributes::Attributes;
 use base::state::{Ending, SessionDir};
 use base::{paths, text};
 use nix::fcntl::{AT_FDCWD, readlinkat};
@@ -15,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use sys::fs;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::state::{FileState, State};
+use super::state::{FileState, Identity, State};
 
 pub const JOURNAL: &str = "journal.jsonl";
 /// What version 1 had in place of the journal.
@@ -94,6 +95,11 @@ pub enum Line {
     /// The `file` of an earlier [`Line::Close`] had no other writer after all.
     Unshared {
         file: u32,
+    },
+    /// What the saved file with this `identity` had beside its content and mode, if that is unusual.
+    Attributes {
+        identity: Identity,
+        attributes: Attributes,
     },
     /// The next `bytes` describe one rename, of this inode away from this path.
     Rename {
@@ -196,7 +202,9 @@ impl Journal {
     pub fn read_v2(&self, take: &mut dyn FnMut(Event)) -> anyhow::Result<Vec<String>> {
         let path: PathBuf = self.directory.join(JOURNAL);
         let length: u64 = path.metadata().map_or(0, |file| file.len());
-        let unshared: FxHashSet<u32> = unshared_files(&path)?;
+        // These lines correct earlier ones, so they are read first.
+        let file_of = |line: Line| if let Line::Unshared { file } = line { Some(file) } else { None };
+        let unshared: FxHashSet<u32> = lines_of(&path, "unshared", file_of)?.into_iter().collect();
         let mut reader = Reader { journal: self, length, open: FxHashMap::default(), unshared, is_over: false, take };
         let mut damaged: Damage = Damage::default();
         self.each_record(|record, end| match record {
@@ -212,6 +220,15 @@ impl Journal {
         Ok(found)
     }
 
+    /// The attributes that each file had when it was first saved, where they are unusual.
+    pub fn attributes(&self) -> anyhow::Result<FxHashMap<Identity, Attributes>> {
+        let pick = |line: Line| match line {
+            Line::Attributes { identity, attributes } => Some((identity, attributes)),
+            _ => None,
+        };
+        Ok(lines_of(&self.directory.join(JOURNAL), "attributes", pick)?.into_iter().rev().collect())
+    }
+
     /// For a damaged journal: the paths of which a write may have lost its close. Such a write would seem to go on
     /// until the next one ends, and what someone else did between the two would pass for the session's work.
     pub fn paths_with_gaps(&self) -> anyhow::Result<FxHashSet<PathBuf>> {
@@ -222,7 +239,7 @@ impl Journal {
                 open.insert(path);
             }
             Some(Line::Event(Event { path, .. }) | Line::Close { path, .. }) => drop(open.remove(&path)),
-            Some(Line::Rename { .. } | Line::Unshared { .. }) => {}
+            Some(Line::Rename { .. } | Line::Unshared { .. } | Line::Attributes { .. }) => {}
             None => gaps.extend(open.drain().map(|path| self.place(path))),
         })?;
         Ok(gaps)
@@ -246,17 +263,16 @@ impl Journal {
     }
 }
 
-/// These lines correct earlier ones, so they are read first.
-fn unshared_files(journal: &Path) -> anyhow::Result<FxHashSet<u32>> {
-    let mut files: FxHashSet<u32> = FxHashSet::default();
+/// What `pick` finds in the lines of one `kind`. The other lines are not parsed.
+fn lines_of<T>(journal: &Path, kind: &str, pick: impl Fn(Line) -> Option<T>) -> anyhow::Result<Vec<T>> {
+    let mut found: Vec<T> = Vec::new();
     each_line(journal, |line, _| {
-        let is_one: bool = line.get(HEAD_LENGTH..).is_some_and(|record| record.starts_with(br#""unshared""#));
-        if is_one && let Some((_, Line::Unshared { file })) = Line::parse(line) {
-            files.insert(file);
+        if line.get(HEAD_LENGTH + 1..).is_some_and(|record| record.starts_with(kind.as_bytes())) {
+            found.extend(Line::parse(line).and_then(|(_, line)| pick(line)));
         }
         Ok(())
     })?;
-    Ok(files)
+    Ok(found)
 }
 
 struct Reader<'a> {
@@ -285,7 +301,7 @@ impl Reader<'_> {
                     || fs::stat_at(AT_FDCWD, &self.journal.place(path)).is_ok_and(|it| it.id.inode == inode);
                 self.is_over = self.is_in_doubt(end + bytes) && is_unmoved();
             }
-            Line::Unshared { .. } => {}
+            Line::Unshared { .. } | Line::Attributes { .. } => {}
             Line::Close { path, after, shared, file } => {
                 let shared: bool = shared && !file.is_some_and(|file| self.unshared.contains(&file));
                 if let (Some(event), Some(after)) = (self.open.remove(&self.journal.place(path)), after) {

@@ -343,6 +343,7 @@ fn a_link_that_the_user_makes_in_mid_session_protects_its_target() {
     for link in [
         "ln -s ../../script .git/hooks/pre-commit",
         "ln -s work/script ~/.bashrc",
+        "mkdir -p web/.vscode; ln -s ../../script web/.vscode/tasks.json",
         "mkdir -p ~/.config/fish/conf.d; ln -s ~/work/script ~/.config/fish/conf.d/a.fish",
         "mkdir -p ~/dot ~/.config/fish; ln -s ~/work/script ~/dot/a.fish; ln -s ~/dot ~/.config/fish/functions",
     ] {

@@ -111,6 +111,13 @@ fn the_page_grants_lands_and_undoes() {
     act(&browser, "Land this change…", "echo later", "land-staged");
     assert_eq!(scene.read(".envrc"), "echo later\n");
     browser.wait_until("document.querySelector('#files').dataset.empty.startsWith('The copy is gone')");
+
+    // To release this path would also land the file below it, which the dialog does not show.
+    scene.supervised(&["--stage"], "rm .envrc; mkdir .envrc; echo unread > .envrc/inside").ok();
+    browser.click("#sessions .session", "echo unread");
+    browser.click("#changes-tab", "");
+    open_file(&browser, ".envrc");
+    browser.wait_for("#diff", "a directory with other changes has taken its place");
 }
 
 #[test]

@@ -149,14 +149,24 @@ fn a_cut_in_a_binary_file_is_noticed_after_the_session_has_filled_it_again() {
 
 #[test]
 fn a_restored_or_landed_file_keeps_its_attributes() {
-    let attribute = |call: &str| format!("python3 -c 'import os; print(os.{call})'");
+    // The access list gives user 1234 what the mode seems to give the group.
+    let set = r#"echo old > a; python3 -c 'import os, struct
+entries = [(1, 6, 0), (2, 6, 1234), (4, 0, 0), (16, 6, 0), (32, 0, 0)]
+os.setxattr("a", "system.posix_acl_access", struct.pack("<I", 2) + b"".join(struct.pack("<HHI", *it) for it in entries))
+os.setxattr("a", "user.tag", b"red")'"#;
+    let show = "python3 -c 'import os, sys; f = sys.argv[1]
+print(oct(os.stat(f).st_mode), [os.getxattr(f, name) for name in sorted(os.listxattr(f))])'";
     each_user(|scene| {
-        scene.plain(&format!("echo old > a; {}", attribute(r#"setxattr("a", "user.tag", b"red")"#))).ok();
-        for (flags, command, content) in [(&[][..], "undo", "old\n"), (&["--stage"], "apply", "new\n")] {
-            scene.supervised(flags, "echo new > a").ok();
-            scene.cli(&[command]).ok();
-            assert_eq!(scene.read("a"), content);
-            scene.plain(&attribute(r#"getxattr("a", "user.tag")"#)).ok().prints("b'red'\n");
+        let before = scene.plain(&format!("{set}; {show} a")).ok().says("red").stdout;
+        for work in ["echo new > a", "rm a", "echo new > t; mv t a", "mv a b; rm b"] {
+            scene.supervised(&[], work).ok();
+            scene.cli(&["undo"]).ok();
+            scene.plain(&format!("cat a; {show} a")).ok().prints(&format!("old\n{before}"));
+        }
+        for (work, name) in [("echo new > a", "a"), ("mv a b", "b")] {
+            scene.supervised(&["--stage"], work).ok();
+            scene.cli(&["apply"]).ok();
+            scene.plain(&format!("cat {name}; {show} {name}")).ok().prints(&format!("new\n{before}"));
         }
     });
 }

@@ -18,7 +18,7 @@ const LOGIN_WORDS: &str = "LOGIN CODE ACCESS SESSION LICENSE PHRASE UNLOCK BEARE
 const SECRET_URLS: &str = "WEBHOOK DSN";
 /// A name that ends in one of these is not that of a secret, even if its value looks random.
 const PLAIN_ENDINGS: &str = "ID SHA COMMIT REF BRANCH TAG SLUG NAME VERSION HOST USER OWNER ACTOR REGION PROFILE PROJECT \
-    BUCKET JOB TYPE MODE METHOD MECHANISM HELPER MODEL ASKPASS SIGNINGKEY HOTKEY AUTHSOURCE ALIAS SAMESITE";
+    BUCKET JOB TYPE MODE METHOD MECHANISM HELPER MODEL ASKPASS SIGNINGKEY STDIN HOTKEY AUTHSOURCE ALIAS SAMESITE";
 /// With one of these endings too, a value of ordinary words is plainly harmless.
 const SETTING_ENDINGS: &str = "ENV ENVIRONMENT STAGE LEVEL LOG DEBUG TITLE LABEL MESSAGE GREETING DESCRIPTION LANG LANGUAGE \
     LOCALE TZ ZONE DOMAIN ORIGIN ORIGINS HOSTS ADDR ADDRESS EMAIL FROM DIR PATH FILE ROOT PREFIX DRIVER ADAPTER DIALECT \
@@ -30,7 +30,7 @@ const SETTING_ENDINGS: &str = "ENV ENVIRONMENT STAGE LEVEL LOG DEBUG TITLE LABEL
 const ADDRESS_ENDINGS: &str =
     "URL URLS URI URIS PROXY NODES ENDPOINTS ADDRS ADDRESSES PEERS SEEDS UPSTREAM BIND LISTEN CONNECT DISPLAY";
 /// The endings of the settings of shells, build tools and MCP servers, whose values can have any form.
-const TOOL_ENDINGS: &str = "PS1 PS2 PS3 PS4 PROMPT COMMAND CMD OPTS ARGS TERM EDITOR VISUAL PAGER BROWSER SHELL COLOR COLORS STYLE \
+const TOOL_ENDINGS: &str = "PS0 PS1 PS2 PS3 PS4 PROMPT COMMAND CMD OPTS ARGS TERM EDITOR VISUAL PAGER BROWSER SHELL COLOR COLORS STYLE \
     HISTCONTROL HISTIGNORE LC_ALL LC_CTYPE LC_COLLATE LC_TIME TOOLCHAIN TARGET PLATFORM ARCH GOOS CC CXX GENERATOR WRAPPER \
     LAUNCHER LINKER PYTHON HOME PROXY TAGS CONTEXT NAMESPACE DESKTOP TTY TRANSPORT OUTPUT CONF PROTOCOLS PROTOCOL \
     MIRROROF POLICY LAYOUT GROUP JDK INIT-LICENSE PATTERN RESOLUTION AUTHOR SPEC PACKAGE PACKAGES FOLDER FEATURES \
@@ -64,7 +64,7 @@ impl Doubt {
     fn hides(self, name: &str, value: &[u8]) -> bool {
         let is_of_tool = || {
             ends_in(TOOL_ENDINGS, name.trim_end_matches("[]"))
-                || is_one_of("OS FC LD AR", name.as_bytes())
+                || is_one_of("OS FC LD AR IFS", name.as_bytes())
                 || TOOL_STARTS.split(' ').any(|start| name.starts_with(start))
         };
         let is_setting = || names_setting(name) || is_of_tool() || has_form_of_setting(value);
@@ -285,7 +285,11 @@ fn passwords_in_logins(name: &str, value: &[u8]) -> Vec<Range<usize>> {
         let start: usize = text[..end].find_byteset(signs)? + 1;
         let is_id: bool = end == text.len() && is_number(&text[start..]);
         let is_paths: bool = text[..end].contains(&b'/') && b"/$~.".contains(&text[0]);
-        let is_login: bool = !text.contains_str("://") && !is_id && !is_paths && !is_reference(&text[start..end]);
+        // A prompt has `\u@\h` or `%n@%m`.
+        let is_prompt: bool =
+            matches!(text.get(end + 1), Some(b'\\' | b'%')) || ends_in("PS0 PS1 PS2 PS3 PS4 PROMPT", name);
+        let is_login: bool =
+            !is_prompt && !text.contains_str("://") && !is_id && !is_paths && !is_reference(&text[start..end]);
         is_login.then_some(word.start + start..word.start + end)
     };
     pieces(value, 0..value.len(), b" \t").filter_map(password).collect()

@@ -24,6 +24,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use call::Call;
 use execs::Execs;
@@ -34,7 +35,7 @@ use nix::errno::Errno;
 use policy::Rule;
 use policy::rule::Remedy;
 use pool::Pool;
-use request::Request;
+use request::{FileRequest, Request};
 use sockets::Sockets;
 use store::{Rebuildable, Recorder};
 use sys::notify::{Listener, Notification};
@@ -192,6 +193,9 @@ impl Broker {
         self.files.settle_drafts();
         self.files.settle_checkouts(call)?;
         match request {
+            Request::File(request) if self.awaits_links(request) => {
+                Err(Stop::Wait(wait::Wait::Work(Box::new(|| std::thread::sleep(Duration::from_micros(500))))))
+            }
             Request::File(request) => self.files.handle(call, request),
             Request::Exec(request) => self.execs.handle(call, request),
             Request::Socket(request) => self.sockets.handle(call, request),
@@ -200,6 +204,13 @@ impl Broker {
             Request::Ipc(request) => self.ipc.handle(call, request),
             Request::Unlisted(errno) => Err(call.unlisted(*errno)),
         }
+    }
+
+    /// The canary and the loading of a program go ahead, so that a start does not take longer in a large workspace.
+    fn awaits_links(&self, request: &FileRequest) -> bool {
+        self.session.policy.awaits_links()
+            && self.session.canary_events.lock().is_none()
+            && !request.loads_software(&self.session.policy.files)
     }
 
     fn reply(&self, listener: &Listener, id: u64, result: Result<Reply, i32>) {

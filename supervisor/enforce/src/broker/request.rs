@@ -4,10 +4,12 @@
 
 use std::cell::OnceCell;
 use std::ffi::CString;
+use std::path::{Component, Path};
 
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, ResolveFlag};
 use nix::sys::time::TimeSpec;
+use policy::files::FilePolicy;
 use sys::process::IpcKind;
 
 pub enum Request {
@@ -78,6 +80,19 @@ pub enum FileRequest {
         master: i32,
         flags: OFlag,
     },
+}
+
+impl FileRequest {
+    /// Whether it only reads installed software, by an absolute name.
+    pub fn loads_software(&self, policy: &FilePolicy) -> bool {
+        let Self::Open { at, flags, .. } = self else { return false };
+        let path: &Path = base::paths::path(&at.path);
+        !flags.intersects(OFlag::O_ACCMODE | OFlag::O_CREAT | OFlag::O_TRUNC)
+            && !at.restrictions.contains(ResolveFlag::RESOLVE_IN_ROOT)
+            && (policy.system.contains(path) || path == Path::new("/etc/ld.so.cache"))
+            && !policy.is_writable(path)
+            && !path.components().any(|part| part == Component::ParentDir)
+    }
 }
 
 /// The file whose metadata is to be changed.

@@ -120,6 +120,8 @@ pub fn assignments(text: &[u8], start: usize, doubt: Doubt) -> Vec<Found> {
         let name: &str = text[first..at].to_str().ok().filter(|name| name.len() <= MAX_NAME).unwrap_or_default();
         let is_secret = || values::is_secret_name(name);
         let (skipped, doubt): (usize, Doubt) = match text[at..] {
+            // The name of an alias says nothing of its value, which is code.
+            _ if text[..first].ends_with(b"alias ") => continue,
             [b'=', ..] if name.bytes().any(|byte| byte.is_ascii_lowercase()) && !name.ends_with("_proxy") => {
                 (1, Doubt::Show)
             }

@@ -11,22 +11,26 @@ use bstr::ByteSlice;
 use super::Found;
 use super::lines::{LINE_ENDS, assignments, judged, past, until, word_at};
 
-/// What stands before a password on the line of these programs. Nothing in its name gives that away.
-const PASSWORD_OPTIONS: [(&str, &[&str]); 10] = [
-    ("mysql mariadb 7z rar", &["-p"]),
-    ("sshpass mongo rdesktop login", &["-p "]),
-    ("redis-cli valkey-cli", &["-a "]),
-    ("curl", &["-u ", "--user ", "-U ", "--proxy-user "]),
-    ("sqlcmd ipmitool zip mosquitto", &["-P "]),
-    ("ldap", &["-w "]),
-    ("openssl", &["-k ", "pass:"]),
-    ("freerdp", &["/p:"]),
-    ("nmcli", &["password ", "wifi-sec.psk "]),
-    ("smbclient rpcclient", &["-U "]),
+/// Programs, what stands before a password on their line, and the signs that end a user's name in the same word. Nothing in
+/// the names of these options gives their meaning away.
+const PASSWORD_OPTIONS: [(&str, &[&str], &str); 13] = [
+    ("mysql mariadb 7z rar", &["-p"], ""),
+    ("sshpass mongo rdesktop login", &["-p "], ""),
+    ("redis-cli valkey-cli", &["-a "], ""),
+    ("curl", &["-u ", "--user ", "-U ", "--proxy-user "], ":"),
+    ("http xh", &["-a "], ":"),
+    ("lftp", &["-u "], ","),
+    ("sqlplus", &[""], "/"),
+    ("sqlcmd ipmitool zip mosquitto", &["-P "], ""),
+    ("ldap", &["-w "], ""),
+    ("openssl", &["-k ", "pass:"], ""),
+    ("freerdp", &["/p:"], ""),
+    ("nmcli", &["password ", "wifi-sec.psk "], ""),
+    ("smbclient rpcclient", &["-U "], "%"),
 ];
 /// These take text or code on their input, and no login.
 const TEXT_READERS: &str = "grep egrep fgrep rg sed awk gawk tr cut sort uniq head tail wc tee cat column fmt fold rev nl paste bc \
-    xargs read mapfile readarray done while jq less more fzf lolcat cowsay figlet xclip xsel pbcopy wl-copy source . sh bash zsh \
+    xargs read mapfile readarray done while jq less more fzf lolcat cowsay figlet source . sh bash zsh \
     gpg-connect-agent";
 /// A command is looked at this far, which keeps the time linear in a text with no line end.
 const MAX_COMMAND: usize = 1024;
@@ -34,6 +38,7 @@ const MAX_OPERANDS: usize = 8;
 
 pub fn find(text: &[u8], doubt: Doubt) -> Vec<Found> {
     let mut found: Vec<Found> = assignments(text, 0, doubt);
+    found.extend(settings(text, doubt));
     found.extend(after_options(text));
     found.extend(inputs(text));
     let is_bare = |word: &Range<usize>| {
@@ -56,11 +61,37 @@ fn is_literal(text: &[u8], word: &Range<usize>) -> bool {
     !is_computed && !text[word.clone()].starts_with(b"$")
 }
 
+/// The variables of fish and csh, which are set with no equals sign: `set -gx NAME value`.
+fn settings(text: &[u8], doubt: Doubt) -> Vec<Found> {
+    let mut found: Vec<Found> = Vec::new();
+    for verb in ["set ", "setenv ", "SETUVAR "] {
+        for at in text.find_iter(verb).filter(|&at| at == 0 || !text[at - 1].is_ascii_alphanumeric()) {
+            let line: &[u8] = through_command(text, at + verb.len());
+            let mut start: usize = past(line, at + verb.len(), " \t");
+            while line[start..].starts_with(b"-") {
+                start = past(line, until(line, start, " \t"), " \t");
+            }
+            let end: usize = until(line, start, " \t:");
+            let is_name = |name: &&str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+            let Some(name) = line[start..end].to_str().ok().filter(is_name) else { continue };
+            // Only a variable in capitals holds a setting. The others belong to the code.
+            let doubt: Doubt = if name.bytes().any(|byte| byte.is_ascii_lowercase()) { Doubt::Show } else { doubt };
+            let starts_command: bool = text[..at]
+                .trim_end_with(|it| " \t#".contains(it))
+                .last()
+                .is_none_or(|last| b"\n\r;&'\"".contains(last));
+            let value = word_at(line, past(line, end, " \t:")).filter(|it| starts_command && is_literal(text, it));
+            found.extend(value.into_iter().flat_map(|value| judged(text, name, value, doubt)));
+        }
+    }
+    found
+}
+
 fn after_options(text: &[u8]) -> Vec<Found> {
     let mut found: Vec<Found> = Vec::new();
     // The program may be named only by the variable that has its options, as in `MYSQL_OPTS`.
     let lower_case: Vec<u8> = text.to_ascii_lowercase();
-    for (programs, options) in PASSWORD_OPTIONS {
+    for (programs, options, signs) in PASSWORD_OPTIONS {
         for (program, start) in programs.split(' ').flat_map(|it| lower_case.find_iter(it).map(move |at| (it, at))) {
             // `rar` is a part of `library`, but `unrar` and `xfreerdp` are programs.
             let before: &[u8] = &lower_case[..start];
@@ -75,15 +106,15 @@ fn after_options(text: &[u8]) -> Vec<Found> {
                 .min()
                 .map_or(line.len(), |at| start + at);
             for option in options {
-                let at: Option<usize> =
-                    line[start..end].find_iter(option).find(|at| b" \"'".contains(&line[start + at - 1]));
+                let at: Option<usize> = line[start..end].find_iter(option).find(|&at| {
+                    at > 0
+                        && b" \"'".contains(&line[start + at - 1])
+                        && !(option.is_empty() && line[start + at..].starts_with(b"-"))
+                });
                 let Some(word) = at.and_then(|at| word_at(line, start + at + option.len())) else { continue };
-                let password: Option<usize> = match *option {
-                    "-u " | "-U " | "--user " | "--proxy-user " => {
-                        text[word.clone()].find_byteset(":%").map(|at| at + 1).or((program == "curl").then_some(0))
-                    }
-                    _ => Some(0),
-                };
+                let after_user = || text[word.clone()].find_byteset(signs).filter(|&at| at > 0).map(|at| at + 1);
+                let password: Option<usize> =
+                    if signs.is_empty() { Some(0) } else { after_user().or((program == "curl").then_some(0)) };
                 // The name may be that of a host or a container, and `-p` then gives a port.
                 let is_port = |word: &[u8]| {
                     ["login", "mongo"].contains(&program)

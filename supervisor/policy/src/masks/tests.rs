@@ -82,6 +82,11 @@ fn what_shell_code_hands_to_a_program_is_masked() {
     for line in [
         "alias up='echo «sesame» | sudo -S apt update'\necho -n \"«open sesame»\"|acme --password-stdin",
         "echo «482913» | sudo -kS tee f\necho «%pw» | sudo --stdin tee f\nalias a='echo hi' b='echo «pw» | sudo -S ls'",
+        "alias a='sqlplus -s scott/«tiger@orcl»' b='lftp -u me,«pw» h' c='http -a me:«pw» h'\necho \"«sesame»\" | pbcopy",
+        "set -gx A_TOKEN «abc»\nset --export ACME '«open sesame»'\nsetenv B_KEY «x»\nSETUVAR --export C_KEY:«x»",
+        "set -gx EDITOR hx\nset -l key $argv\nset -gx PATH ~/bin $PATH\nset -e\nset -o vi\n# then set PROMPT_X later",
+        r#"PS1="\[\e]0;${debian_chroot:+($debian_chroot)}\u@\h: \w\a\]$PS1" PROMPT='%~:%n@%m %# '; local IFS=$' \t\n'"#,
+        "alias keys='ssh-add -l'\nalias pw='pass show -c'\nopenconnect --passwd-on-stdin vpn",
         "echo UPDATESTARTUPTTY | gpg-connect-agent\nsource /dev/stdin <<< 'alias a=b'\necho Hello | /usr/games/cowsay",
         "ssh login1 -p 2222\ndocker run --name mongo -p 27017:27017\nexport DISPLAY=myhost:0\necho 'show tables' | mysql",
         "alias v=\"printf '%s\\n' «sesame» | openconnect h\"\nprintf '«sesame»\\n' | kinit",

@@ -200,6 +200,8 @@ byId("theme").addEventListener("click", () => {
   theme(next);
 });
 byId("everyone").addEventListener("click", () => pick(""));
+// A landing is a newer session, to which the page would otherwise move on.
+byId("agree").addEventListener("click", () => pick(shown));
 
 sessions.onChoice(pick);
 questions.onVisit(pick);

@@ -9,7 +9,8 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use base::draft::{self, Draft};
+use base::attributes::Attributes;
+use base::draft::Draft;
 use base::logging::LogError;
 use base::progress::Progress;
 use nix::errno::Errno;
@@ -340,7 +341,16 @@ impl<'a> Restorer<'a> {
         }
         let (draft, mut new) = Draft::file(directory.try_clone()?, DRAFT.to_owned())?;
         let hash: Hash = self.histories.contents.copy(file, &mut new)?;
-        present.map_or(Ok(()), |present| draft::inherit(&new, present))?;
+        // If the file is still the same one, the user may have changed its attributes since they were saved.
+        let present: Option<&Found> = present.filter(|(_, stat)| stat.is_file());
+        let saved: Option<&Attributes> = self.histories.contents.attributes_of(file)?;
+        match (saved, present) {
+            (Some(saved), _) if present.is_none_or(|(_, stat)| Identity::of(stat) != file.identity) => {
+                saved.give_to(&new)?
+            }
+            (_, Some((handle, _))) => Attributes::behind(handle)?.give_to(&new)?,
+            (_, None) => {}
+        }
         fchmod(&new, Mode::from_bits_retain(file.mode.into()))?;
         Ok((draft, stat(&new)?, hash))
     }

@@ -161,7 +161,7 @@ impl Lineages {
                     lineage.add(stamp(file), false);
                 }
             }
-            Line::Rename { .. } | Line::Unshared { .. } => {}
+            Line::Rename { .. } | Line::Unshared { .. } | Line::Attributes { .. } => {}
         }
     }
 }

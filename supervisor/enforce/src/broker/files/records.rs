@@ -80,8 +80,10 @@ fn passages(entry: &Path, stat: &Stat) -> io::Result<Vec<Vec<u8>>> {
         // Anyone knows the keys of a JSON file.
         let is_key =
             |index: usize| content.starts_with_str("{") && pieces.get(index + 1).is_some_and(|it| it.starts_with(b":"));
-        let pieces = (0..pieces.len()).filter(|&index| !is_key(index)).map(|index| pieces[index].trim_ascii());
-        found.extend(pieces.filter(|piece| piece.chars().any(char::is_alphabetic)).map(<[u8]>::to_vec));
+        let pieces = (0..pieces.len()).filter(|&index| !is_key(index)).map(|index| pieces[index]);
+        // An editor may renumber a list or change its marks.
+        let pieces = pieces.map(|piece| piece.trim_with(|it| !it.is_alphabetic()));
+        found.extend(pieces.filter(|piece| !piece.is_empty()).map(<[u8]>::to_vec));
         found.sort_by_key(|passage| Reverse(passage.len()));
         found.truncate(MAX_PASSAGES);
     }

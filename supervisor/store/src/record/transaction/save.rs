@@ -4,12 +4,14 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::sync::Arc;
 
+use base::attributes::Attributes;
 use base::paths::git_directory_of;
 use sys::fs::{FileId, Stat};
 
 use super::{Consent, Target, Transaction, Unsaved, unreadable};
 use crate::SMALL_SIZE;
 use crate::cap::Room;
+use crate::journal::Line;
 use crate::record::existing::{Current, Existing};
 use crate::record::large::{LargeCopy, Progress};
 use crate::record::writers::Written;
@@ -64,10 +66,16 @@ impl Transaction {
             return Ok(unsaved(file).into());
         }
         let mut bytes: Vec<u8> = Vec::new();
+        let opened: nix::Result<File> = existing.open();
         if file.size <= SMALL_SIZE {
             bytes.reserve_exact(file.size as usize);
             // Only as much as it had: another program may be appending without end.
-            existing.open().map_err(unreadable)?.take(file.size).read_to_end(&mut bytes).map_err(Unsaved::Content)?;
+            opened
+                .as_ref()
+                .map_err(|error| unreadable(*error))?
+                .take(file.size)
+                .read_to_end(&mut bytes)
+                .map_err(Unsaved::Content)?;
             file = file.holding(&bytes);
         }
         let is_same = |last: &FileState| match file.hash {
@@ -95,7 +103,15 @@ impl Transaction {
                 self.log.count_version(known, file.size);
                 Ok(Saved { is_unsteady: false, ..saved })
             }
-            stored => stored,
+            Ok(saved) => {
+                let attributes: Attributes = Attributes::of(&opened.map_err(unreadable)?).map_err(Unsaved::Content)?;
+                if !attributes.is_usual() {
+                    let line = Line::Attributes { identity: file.identity, attributes };
+                    line.write_to(&mut self.lines).map_err(Unsaved::Record)?;
+                }
+                Ok(saved)
+            }
+            failed => failed,
         }
     }
 
