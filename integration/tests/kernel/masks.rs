@@ -313,6 +313,8 @@ fn the_systems_own_start_up_files_are_read_as_they_are() {
             .ok();
         scene.plain("cat ~/.config/fish/config.fish").ok().says(SECRET);
         shows_no_secret(scene.supervised(&[], "cat ~/.config/fish/config.fish")).ok().says("KEPT 1");
+        scene.write("../.config/fish/token", SECRET);
+        shows_no_secret(scene.supervised(&[], "cat ~/.config/fish/token")).failed().says("fish-files");
     });
 }
 
@@ -325,6 +327,7 @@ fn a_link_deep_in_the_workspace_protects_its_target() {
     let work = r#"cat config/vars; echo '{"apiKeyHelper": "x"}' > config/s.json"#;
     each_user(|scene| {
         scene.plain(&setup).ok();
+        scene.cli(&["check", "--open-write", "config/vars"]).failed();
         shows_no_secret(scene.supervised(&[], work)).says("TOKEN=supervise-masked-").says("held back");
         assert_eq!(scene.read("config/s.json"), "{}\n");
         scene.plain(&format!("{work}; cat a/b/.claude/settings.json")).ok().says(SECRET).says("apiKeyHelper");

@@ -1,8 +1,8 @@
 //! The policy of a running session, which a grant or a new symlink in a protected place replaces.
 
 use std::ops::Deref;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Once, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
@@ -12,8 +12,8 @@ use policy::files::Link;
 use rustc_hash::FxHashSet;
 
 const MAX_CHANGES: usize = 256;
-/// A session on a slow file system with a huge workspace does not wait longer than this for the first search for links.
-const MAX_WAIT: Duration = Duration::from_secs(5);
+/// A call that has waited this long for the first search for links tells the user why.
+const LONG_SEARCH: Duration = Duration::from_secs(3);
 
 /// A policy, and when it took effect.
 type Version = (Box<Policy>, Instant);
@@ -26,6 +26,7 @@ pub struct CurrentPolicy {
     links: Mutex<Vec<Link>>,
     /// The workspace has been searched for links.
     is_searched: AtomicBool,
+    explanation: Once,
 }
 
 impl CurrentPolicy {
@@ -37,6 +38,7 @@ impl CurrentPolicy {
             newest: AtomicUsize::new(0),
             links: Mutex::default(),
             is_searched: AtomicBool::new(false),
+            explanation: Once::new(),
         }
     }
 
@@ -59,14 +61,25 @@ impl CurrentPolicy {
 
     /// Whether a verdict on a file has to wait, since a link to it may not have been found yet.
     pub fn awaits_links(&self) -> bool {
-        !self.is_searched.load(Ordering::Acquire) && self.versions[0].wait().1.elapsed() < MAX_WAIT
+        !self.is_searched.load(Ordering::Acquire)
     }
 
-    /// Returns whether that was in time.
-    pub fn end_first_search(&self) -> bool {
-        let is_in_time: bool = self.awaits_links();
+    /// Waits a moment for the first search, and returns whether it has ended.
+    pub fn wait_for_links(&self) -> bool {
+        let age: Duration = self.versions[0].wait().1.elapsed();
+        if age > LONG_SEARCH {
+            self.explanation.call_once(|| {
+                base::text::say(
+                    "still searching the workspace for symlinks; a directory in `deletion.disposable` is left out",
+                );
+            });
+        }
+        std::thread::sleep((age / 20).clamp(Duration::from_micros(200), Duration::from_millis(20)));
+        !self.awaits_links()
+    }
+
+    pub fn end_first_search(&self) {
         self.is_searched.store(true, Ordering::Release);
-        is_in_time
     }
 
     /// `found` are the links that exist now. One whose target the session cannot reach takes no new version.

@@ -1,11 +1,13 @@
 //! Sets of paths: whole trees, and globs below a fixed directory.
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use base::paths;
 use globset::{Candidate, Glob, GlobBuilder, GlobSet};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::glob_prefilter::{GlobPrefilter, Pairs};
 
@@ -48,14 +50,22 @@ struct Globs {
     compiled: OnceLock<Option<GlobSet>>,
 }
 
+#[derive(Clone)]
+struct Target {
+    path: PathBuf,
+    /// The names of the symlinks that lead there.
+    names: BTreeSet<PathBuf>,
+}
+
 /// A set of paths. A pattern in it covers what it matches, and everything below that.
 #[derive(Clone, Default)]
 pub struct PathSet {
     trees: Vec<PathBuf>,
-    /// Those of the trees that are in the set only because a symlink leads to them.
-    targets: Vec<PathBuf>,
+    /// The trees that are in the set because a symlink leads to them, by their path in lower case. A repository can have
+    /// thousands.
+    targets: FxHashMap<Vec<u8>, Target>,
     /// Symlinks on the way to a tree. They matter only when the symlink itself is changed.
-    links: Vec<PathBuf>,
+    links: FxHashSet<PathBuf>,
     globs: Vec<Globs>,
     /// Whether the set is used to refuse. Such a set ignores ASCII case, because some file systems open `.env` as
     /// `.ENV`.
@@ -76,23 +86,44 @@ impl PathSet {
     pub fn add_tree(&mut self, tree: PathBuf) {
         if !self.has_tree(&tree) {
             self.trees.push(tree);
-        } else {
-            self.targets.retain(|target| *target != tree);
         }
     }
 
-    /// Adds a tree to which a symlink leads that a repository or a session may have made.
-    pub fn add_target(&mut self, tree: PathBuf) {
-        if !self.has_tree(&tree) {
-            self.targets.push(tree.clone());
-            self.trees.push(tree);
+    /// Adds the tree at `path`, to which the symlink `name` leads. A repository or a session may have made that link.
+    pub fn add_target(&mut self, path: PathBuf, name: &Path) {
+        let key: Vec<u8> = paths::bytes(&path).to_ascii_lowercase();
+        self.targets
+            .entry(key)
+            .or_insert_with(|| Target { path, names: BTreeSet::new() })
+            .names
+            .insert(name.to_owned());
+    }
+
+    fn targets_around(&self, path: &Path) -> Vec<&Target> {
+        if self.targets.is_empty() {
+            return Vec::new();
         }
+        let lower: Vec<u8> = paths::bytes(path).to_ascii_lowercase();
+        let found = paths::path(&lower).ancestors().filter_map(|above| self.targets.get(paths::bytes(above)));
+        found.filter(|target| self.is_in(path, &target.path)).collect()
+    }
+
+    /// The names that `path` has by way of the symlinks of [`Self::add_target`].
+    pub fn names_by_links<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = PathBuf> + 'a {
+        self.targets_around(path).into_iter().flat_map(move |target| {
+            let rest: &[u8] = self.below(path, &target.path).unwrap_or_default();
+            target.names.iter().map(move |name| paths::join(name, rest))
+        })
     }
 
     /// Whether it would contain `path` without [`Self::add_target`].
     pub fn contains_by_name(&self, path: &Path) -> bool {
-        self.trees.iter().any(|tree| self.is_in(path, tree) && !self.targets.contains(tree))
-            || self.globs.iter().any(|globs| self.matches(globs, path))
+        self.trees.iter().any(|tree| self.is_in(path, tree)) || self.globs.iter().any(|globs| self.matches(globs, path))
+    }
+
+    /// The trees and the targets of symlinks.
+    pub fn fixed_paths(&self) -> impl Iterator<Item = &PathBuf> {
+        self.trees.iter().chain(self.targets.values().map(|target| &target.path))
     }
 
     pub fn has_tree(&self, tree: &Path) -> bool {
@@ -100,16 +131,16 @@ impl PathSet {
     }
 
     pub fn add_link(&mut self, link: PathBuf) {
-        self.links.push(link);
+        self.links.insert(link);
     }
 
     pub fn has_link(&self, path: &Path) -> bool {
-        self.links.iter().any(|link| paths::bytes(link) == paths::bytes(path))
+        !self.links.is_empty() && self.links.contains(path)
     }
 
     /// Whether a fixed path covers `path`. Globs are not considered.
     pub fn names(&self, path: &Path) -> bool {
-        self.trees.iter().any(|tree| self.is_in(path, tree))
+        self.trees.iter().any(|tree| self.is_in(path, tree)) || !self.targets_around(path).is_empty()
     }
 
     pub fn add(&mut self, pattern: Pattern) -> Result<(), globset::Error> {
@@ -149,7 +180,7 @@ impl PathSet {
 
     pub fn add_all_of(&mut self, other: &Self) {
         other.trees.iter().for_each(|tree| self.add_tree(tree.clone()));
-        self.links.extend_from_slice(&other.links);
+        self.links.extend(other.links.iter().cloned());
         self.add_globs_of(other);
     }
 
@@ -186,7 +217,7 @@ impl PathSet {
     /// Whether one of the fixed paths lies at or below `directory`.
     pub fn reaches_into(&self, directory: &Path) -> bool {
         let bases = self.globs.iter().filter(|globs| !globs.anywhere).map(|globs| &globs.base);
-        self.trees.iter().chain(&self.links).chain(bases).any(|base| self.below(base, directory).is_some())
+        self.fixed_paths().chain(&self.links).chain(bases).any(|base| self.below(base, directory).is_some())
     }
 
     fn is_in(&self, path: &Path, tree: &Path) -> bool {

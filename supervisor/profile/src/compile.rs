@@ -73,8 +73,9 @@ impl Reader<'_> {
         if !grants && pattern.glob.is_none() && is_linked {
             files::links_on_the_way(&pattern.base).into_iter().for_each(|link| set.add_link(link));
         }
+        let is_linked: bool = is_linked && (grants || !policy::files::is_kernels(&base));
         if is_linked && !grants && pattern.glob.is_none() && paths::within(&pattern.base, self.variables.workspace) {
-            set.add_target(base);
+            set.add_target(base, &pattern.base);
         } else if is_linked {
             self.add(set, Pattern { base, ..pattern.clone() }, text)?;
         }

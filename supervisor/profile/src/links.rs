@@ -2,11 +2,12 @@
 //! links, in directories such as `~/.config/fish`.
 
 use std::collections::BTreeSet;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use base::{files, paths};
 use policy::Policy;
-use policy::files::{FilePolicy, Link};
+use policy::files::{FilePolicy, Link, is_kernels};
 
 use super::surroundings::ON_PATH;
 
@@ -21,15 +22,20 @@ impl Found {
     /// Adds the link by which `name` leads elsewhere. `root` is the real path of the directory that is being searched.
     fn add(&mut self, policy: &FilePolicy, name: &Path, root: Option<&Path>) -> Option<&Link> {
         let real: PathBuf = files::real(name);
-        if paths::within(&policy.home, &real) {
+        let is_run = || real.metadata().is_ok_and(|it| it.mode() & 0o001 != 0);
+        // The whole home or project, and the system's programs and directories, would be closed to no purpose.
+        let is_system: bool =
+            policy.system.contains(&real) && !policy.is_writable(&real) && !is_near(policy, &real) && is_run();
+        let is_wide: bool = [&policy.home, &policy.workspace].iter().any(|it| paths::within(it, &real));
+        // The supervisor itself links the agent's files into the session's data, and those have rules of their own.
+        if is_system || is_wide || is_kernels(&real) || paths::within(name, &policy.data) {
             return None;
         }
         let on_the_way: Vec<PathBuf> = files::links_on_the_way(name);
         // A package manager makes thousands of links within its own directory, which need nothing more.
         let leads_out: bool =
             root.is_none_or(|root| !on_the_way.iter().chain([&real]).all(|path| paths::within(path, root)));
-        // The supervisor itself links the agent's files into the session's data, where they are the same settings.
-        let is_file: bool = root.is_some() && real.is_file() && !paths::within(name, &policy.data);
+        let is_file: bool = root.is_some() && real.is_file();
         self.links.push(Link { name: name.to_owned(), real, on_the_way, leads_out, is_file });
         self.links.last()
     }
@@ -67,7 +73,7 @@ impl Found {
         }
     }
 
-    fn protect(&self, policy: &mut FilePolicy) {
+    pub fn protect(&self, policy: &mut FilePolicy) {
         self.links.iter().for_each(|link| policy.protect_target(link));
     }
 
@@ -87,9 +93,7 @@ impl Found {
         files::search(&policy.workspace, |entry| {
             let path: &Path = &entry.path;
             let real: Option<PathBuf> = match entry.is_symlink {
-                true if policy.protects(path) && !paths::within(&policy.workspace, &files::real(path)) => {
-                    found.add(policy, path, None).map(|link| link.real.clone())
-                }
+                true if policy.protects(path) => found.add(policy, path, None).map(|link| link.real.clone()),
                 _ if !entry.is_dir || is_output(path) || is_gits(path) => None,
                 _ if path.ends_with(".git") || !is_searched(policy, path) => return true,
                 _ => Some(path.to_owned()),

@@ -89,7 +89,9 @@ fn explain(out: &mut impl Write, findings: &[Finding<'_>]) -> io::Result<()> {
 impl Check {
     /// The status is 0 for allow, 1 for block and 2 for review.
     pub fn run(&self, places: &Places) -> anyhow::Result<u8> {
-        let loaded = self.policy.load(places)?;
+        let mut loaded = self.policy.load(places)?;
+        // A session makes this search in the background.
+        profile::links::Found::in_workspace(&loaded.profile.policy).protect(&mut loaded.profile.policy.files);
         let parsers = ParserPool::new(Some(&loaded.profile.policy.files.workspace))?;
         let checker = Checker::new(&loaded.profile.policy, &parsers, &loaded.current_directory);
         let at_home =

@@ -6,7 +6,6 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use base::logging::LogError;
-use base::text::say;
 use enforce::Session;
 use enforce::broker::Broker;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -88,11 +87,7 @@ fn search_workspace(session: &Session, broker: &Broker) -> Instant {
 /// Runs until the process ends. Call it outside Landlock.
 pub fn follow(session: &Session, broker: &Broker) {
     let mut next: Instant = search_workspace(session, broker);
-    if !session.policy.end_first_search() {
-        say(
-            "the search of this workspace for symlinks was slow, so the targets of those below its top were not protected until now",
-        );
-    }
+    session.policy.end_first_search();
     std::thread::sleep(FIRST_SEARCH);
     let inotify: Option<Inotify> = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC).ok();
     let mut watches = Watches { inotify, directories: FxHashMap::default() };

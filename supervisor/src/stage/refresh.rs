@@ -1,7 +1,9 @@
 //! Updates the copy from the workspace. The first refresh copies everything.
 
 use std::collections::BTreeMap;
+use std::fs::Permissions;
 use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
@@ -138,9 +140,12 @@ impl Pair {
     ) -> io::Result<(Fingerprint, Fingerprint)> {
         // Only the inode that the filter checked may be copied, because another file may have taken its name since.
         let source = self.real.side.find(path)?.filter(|(_, now)| now.id == stat.id && stat.mode & 0o444 != 0);
-        match source.as_ref().map(|source| draft_copy(directory, source, source.1.mode & 0o777)) {
+        match source.as_ref().map(|source| draft_copy(directory, source, 0o600)) {
             Some(Ok((mut draft, fingerprint, file))) => {
-                source.iter().try_for_each(|(handle, _)| Attributes::behind(handle)?.give_to(&file))?;
+                if let Some((handle, now)) = &source {
+                    Attributes::behind(handle)?.give_to(&file)?;
+                    file.set_permissions(Permissions::from_mode(now.mode & 0o777))?;
+                }
                 // So that a build in the copy is as incremental as in the workspace.
                 file.set_modified(time_of(stat.modified))?;
                 draft.install(path.file_name().unwrap_or_default(), true)?;

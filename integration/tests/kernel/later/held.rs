@@ -379,3 +379,24 @@ fn a_link_with_the_name_of_a_settings_file_does_not_open_a_hook() {
         scene.plain(&format!("{write}; grep -c ran opencode.json")).ok().prints("1\n");
     });
 }
+
+#[test]
+fn a_file_behind_a_linked_directory_is_judged_by_its_name_there() {
+    let setup = "git init -q; mkdir -p web/.claude/skills skills/x scripts pkg; echo {} > scripts/hook; echo old > skills/x/SKILL.md
+        ln -s ../../../skills/x web/.claude/skills/x; ln -s ../../scripts web/.claude/hooks
+        ln -s ../scripts/hook pkg/opencode.json";
+    each_user(|scene| {
+        scene.plain(setup).ok();
+        let work = r#"echo new > skills/x/SKILL.md; echo '{"theme": "$(touch ran)"}' > scripts/hook"#;
+        scene.supervised(&[], work).says("1 change held back");
+        assert_eq!([scene.read("skills/x/SKILL.md"), scene.read("scripts/hook")], ["new\n", "{}\n"]);
+        scene.plain(&format!("{work}; grep -c ran web/.claude/hooks/hook")).ok().prints("1\n");
+    });
+}
+
+#[test]
+fn a_link_to_a_device_the_system_or_the_whole_project_closes_nothing() {
+    let setup = "git init -q; git config core.hooksPath /dev/null; mkdir -p pkg/.claude/skills; ln -s /dev/null .env
+        ln -s /dev/null pkg/.npmrc; ln -s /usr/bin pkg/a.key; ln -s ../../.. pkg/.claude/skills/me";
+    works(setup, "sleep 0.2; echo a > /dev/null; echo new > file; cat file");
+}

@@ -24,7 +24,6 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
 use call::Call;
 use execs::Execs;
@@ -193,9 +192,7 @@ impl Broker {
         self.files.settle_drafts();
         self.files.settle_checkouts(call)?;
         match request {
-            Request::File(request) if self.awaits_links(request) => {
-                Err(Stop::Wait(wait::Wait::Work(Box::new(|| std::thread::sleep(Duration::from_micros(500))))))
-            }
+            Request::File(request) if self.awaits_links(request) => Err(Stop::Wait(wait::Wait::Links)),
             Request::File(request) => self.files.handle(call, request),
             Request::Exec(request) => self.execs.handle(call, request),
             Request::Socket(request) => self.sockets.handle(call, request),

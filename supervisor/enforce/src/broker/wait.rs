@@ -25,6 +25,8 @@ pub enum Wait {
     Answer(Waiter),
     /// The parser process has not answered yet.
     Parser,
+    /// The workspace has not been searched for symlinks yet.
+    Links,
     /// Slow work that ends by itself, such as a large copy or a search for hard links.
     Work(Box<dyn FnOnce()>),
 }
@@ -49,6 +51,7 @@ impl Wait {
                 // the call forever.
                 until(call, || call.inspection.wait(TICK), false)?;
             }
+            Self::Links => until(call, || call.session.policy.wait_for_links(), false)?,
             Self::Work(work) => tracing::debug_span!("wait", reason = "work").in_scope(work),
         }
         Ok(())

@@ -22,6 +22,11 @@ pub struct Link {
     pub is_file: bool,
 }
 
+/// People switch a file off with a link to `/dev/null`, which must not close that to the session.
+pub fn is_kernels(target: &Path) -> bool {
+    ["/dev", "/proc", "/sys"].iter().any(|top| target.starts_with(top)) && !target.starts_with("/dev/shm")
+}
+
 impl FilePolicy {
     /// Whether a rule protects `name`, and does not exempt it.
     pub fn protects(&self, name: &Path) -> bool {
@@ -49,7 +54,7 @@ impl FilePolicy {
     pub fn protect_target(&mut self, link: &Link) {
         if link.leads_out {
             for scope in self.scopes_that_protect(&link.name) {
-                scope.paths.add_target(link.real.clone());
+                scope.paths.add_target(link.real.clone(), &link.name);
                 link.on_the_way.iter().for_each(|link| scope.paths.add_link(link.clone()));
             }
         }
@@ -76,6 +81,9 @@ impl FilePolicy {
 
     /// Gives `real` the protection of `name`, since a setting puts it in the place of `name`.
     pub fn alias(&mut self, name: &Path, real: &Path, links: &[PathBuf]) {
+        if is_kernels(real) {
+            return;
+        }
         for scope in self.scopes_that_protect(name) {
             scope.paths.add_tree(real.to_owned());
             links.iter().for_each(|link| scope.paths.add_link(link.clone()));

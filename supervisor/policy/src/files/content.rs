@@ -8,7 +8,9 @@ use super::{Access, Assume, FileFacts, FilePolicy};
 use crate::git_config;
 use crate::inspection::{Failure, Inspector};
 use crate::mixed::{Format, MixedFile};
-use crate::rule::Verdict;
+use crate::rule::{Layer, Verdict};
+
+const MAX_NAMES: usize = 64;
 
 /// The path that `file` names as `named`, if it is certain where that leads.
 fn plain_target(file: &Path, named: &[u8], facts: &dyn FileFacts) -> Option<PathBuf> {
@@ -113,29 +115,17 @@ impl FilePolicy {
         mixed.spares_state && self.state.contains(path)
     }
 
-    /// The rules for mixed files that cover `path`.
+    /// The rules for mixed files that cover `path` under one of its names. Each name counts by itself, so that a symlink
+    /// with the name of a settings file does not make settings of a hook.
     pub fn mixed_rules(&self, path: &Path, facts: &dyn FileFacts) -> Vec<&MixedFile> {
-        let covering = |path: &Path| -> Vec<&MixedFile> {
-            self.mixed.iter().filter(|it| it.scope.covers(path, false, facts) && !self.spares(it, path)).collect()
-        };
-        let mut found: Vec<&MixedFile> = covering(path);
-        // A grant of the real path must lift the rule for its alias too.
-        let is_waived = |mixed: &MixedFile| mixed.scope.writable.contains(path);
-        if let Some(alias) = facts.git_alias(path) {
-            found.extend(covering(&alias).into_iter().filter(|mixed| !is_waived(mixed)));
+        let mut found: Vec<&MixedFile> = self.mixed_rules_by_name(path, path, facts);
+        match self.names_by_links(path) {
+            Some(names) => found.extend(names.iter().flat_map(|name| self.mixed_rules_by_name(name, path, facts))),
+            None => found.extend(self.mixed.iter().filter(|it| it.scope.covers(path, false, facts))),
         }
-        // A rule for all files of a directory gives way to one of the same layer that knows the file's harmless keys.
-        // A list for dotenv files allows names that it does not know, which an agent's own variables may be among.
-        let knows = |mixed: &&&MixedFile| mixed.keys.harmless.is_some() && mixed.keys.format != Format::Dotenv;
-        // A symlink with the name of a settings file does not make settings of a hook.
-        let is_by_name =
-            |mixed: &MixedFile| mixed.scope.paths.contains_by_name(path) || !mixed.scope.paths.contains(path);
-        let knowing: Vec<&MixedFile> = found.iter().filter(knows).copied().collect();
-        found.retain(|mixed| {
-            let prevails =
-                |other: &&MixedFile| other.rule.layer == mixed.rule.layer && (is_by_name(other) || !is_by_name(mixed));
-            mixed.keys.format != Format::Opaque || !knowing.iter().any(prevails) || mixed.scope.linked.contains(path)
-        });
+        // They lie in one list, whose order decides among them.
+        found.sort_by_key(|&mixed| std::ptr::from_ref(mixed));
+        found.dedup_by_key(|&mut mixed| std::ptr::from_ref(mixed));
         let is_asked = || {
             self.mask_of(path, false, facts)
                 .is_some_and(|(_, mask)| mask.question.is_some() && facts.has_secrets_on_disk(mask))
@@ -145,6 +135,47 @@ impl FilePolicy {
         }
         // A change that several rules object to is held back under the first.
         found.sort_by_key(|mixed| !mixed.rule.locked);
+        found
+    }
+
+    /// The other names of `path`, also by way of several symlinks. It is `None` if they are too many to be judged apart.
+    fn names_by_links(&self, path: &Path) -> Option<Vec<PathBuf>> {
+        let of = |path: &Path| -> Vec<PathBuf> {
+            self.mixed.iter().flat_map(|mixed| mixed.scope.paths.names_by_links(path).take(MAX_NAMES + 1)).collect()
+        };
+        let (mut names, mut pending): (Vec<PathBuf>, Vec<PathBuf>) = (Vec::new(), of(path));
+        while let Some(name) = pending.pop() {
+            if name != path && !names.contains(&name) {
+                pending.extend(of(&name));
+                names.push(name);
+            }
+            (names.len() < MAX_NAMES).then_some(())?;
+        }
+        Some(names)
+    }
+
+    /// The rules for the file at `path` when it is used as `name`.
+    fn mixed_rules_by_name(&self, name: &Path, path: &Path, facts: &dyn FileFacts) -> Vec<&MixedFile> {
+        let covering = |name: &Path| -> Vec<&MixedFile> {
+            let covers = |MixedFile { scope, .. }: &MixedFile| {
+                scope.covers(name, false, facts)
+                    && (scope.paths.contains_by_name(name) || scope.paths.has_link(name))
+                    // A grant of the real path must lift the rule for its other names too.
+                    && !scope.writable.contains(path)
+            };
+            self.mixed.iter().filter(|it| covers(it) && !self.spares(it, name)).collect()
+        };
+        let mut found: Vec<&MixedFile> = covering(name);
+        found.extend(facts.git_alias(name).iter().flat_map(|alias| covering(alias)));
+        // A rule for all files of a directory gives way to one of the same layer that knows the file's harmless keys.
+        // A list for dotenv files allows names that it does not know, which an agent's own variables may be among.
+        let knows = |mixed: &&&MixedFile| mixed.keys.harmless.is_some() && mixed.keys.format != Format::Dotenv;
+        let knowing: Vec<Layer> = found.iter().filter(knows).map(|it| it.rule.layer).collect();
+        found.retain(|mixed| {
+            mixed.keys.format != Format::Opaque
+                || !knowing.contains(&mixed.rule.layer)
+                || mixed.scope.linked.contains(name)
+        });
         found
     }
 
@@ -161,6 +192,9 @@ impl FilePolicy {
 
     /// The files of which sessions have a version of their own. Only fixed paths can have one.
     pub fn with_private_keys(&self) -> impl Iterator<Item = &PathBuf> {
-        self.mixed.iter().filter(|mixed| mixed.keys.has_private_keys()).flat_map(|mixed| mixed.scope.paths.trees())
+        self.mixed
+            .iter()
+            .filter(|mixed| mixed.keys.has_private_keys())
+            .flat_map(|mixed| mixed.scope.paths.fixed_paths())
     }
 }

@@ -7,7 +7,7 @@ mod scope;
 
 use std::path::{Path, PathBuf};
 
-pub use aliases::Link;
+pub use aliases::{Link, is_kernels};
 use base::paths;
 use bstr::ByteSlice;
 pub use facts::{Assume, Fact, FileFacts, is_public_pem};
@@ -315,9 +315,9 @@ impl FilePolicy {
             .rules
             .iter()
             .filter(move |(rule, condition)| rule.decision != Decision::Allow && (condition.on_read || !reading));
-        let unchangeable = self.mixed.iter().flat_map(|mixed| mixed.scope.paths.trees());
+        let unchangeable = self.mixed.iter().flat_map(|mixed| mixed.scope.paths.fixed_paths());
         rules
-            .flat_map(|(_, condition)| condition.scope.paths.trees())
+            .flat_map(|(_, condition)| condition.scope.paths.fixed_paths())
             .chain(unchangeable.chain(self.frozen.trees()).filter(move |_| !reading))
     }
 }

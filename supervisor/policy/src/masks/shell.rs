@@ -64,23 +64,40 @@ fn is_literal(text: &[u8], word: &Range<usize>) -> bool {
 /// The variables of fish and csh, which are set with no equals sign: `set -gx NAME value`.
 fn settings(text: &[u8], doubt: Doubt) -> Vec<Found> {
     let mut found: Vec<Found> = Vec::new();
-    for verb in ["set ", "setenv ", "SETUVAR "] {
-        for at in text.find_iter(verb).filter(|&at| at == 0 || !text[at - 1].is_ascii_alphanumeric()) {
-            let line: &[u8] = through_command(text, at + verb.len());
-            let mut start: usize = past(line, at + verb.len(), " \t");
-            while line[start..].starts_with(b"-") {
-                start = past(line, until(line, start, " \t"), " \t");
+    for verb in ["set", "setenv", "SETUVAR"] {
+        let is_verb = |&at: &usize| {
+            let before: &[u8] = &text[at.saturating_sub(MAX_COMMAND)..at];
+            let last: &[u8] = before.trim_end_with(|it| " \t#".contains(it));
+            let is_after_keyword: bool =
+                ["and", "or", "not", "if", "else", "begin"].iter().any(|it| last.ends_with(it.as_bytes()));
+            matches!(text.get(at + verb.len()), Some(b' ' | b'\t'))
+                && (last.last().is_none_or(|last| b"\n\r;&|'\"".contains(last)) || is_after_keyword && last != before)
+        };
+        for at in text.find_iter(verb).filter(is_verb) {
+            let near: &[u8] = &text[..text.len().min(at + MAX_COMMAND)];
+            // A backslash at the end of a line continues the command.
+            let next = |from: usize| match past(near, from, " \t") {
+                at if near[at..].starts_with(b"\\\n") || near[at..].starts_with(b"\\\r\n") => {
+                    past(near, at + 1, " \t\r\n")
+                }
+                at => at,
+            };
+            let mut start: usize = next(at + verb.len());
+            while near[start..].starts_with(b"-") {
+                start = next(until(near, start, " \t\r\n"));
             }
-            let end: usize = until(line, start, " \t:");
+            let end: usize = until(near, start, " \t:\r\n");
             let is_name = |name: &&str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
-            let Some(name) = line[start..end].to_str().ok().filter(is_name) else { continue };
+            let name: Option<&str> = near[start..end].trim_with(|it| "\"'".contains(it)).to_str().ok().filter(is_name);
+            // The shell's own settings, and a function's `key` or `token`, are no secrets.
+            let is_code = |name: &&str| {
+                name.starts_with("fish_") || name.starts_with('_') || ["key", "keys", "token", "tokens"].contains(name)
+            };
+            let Some(name) = name.filter(|name| !is_code(name)) else { continue };
             // Only a variable in capitals holds a setting. The others belong to the code.
             let doubt: Doubt = if name.bytes().any(|byte| byte.is_ascii_lowercase()) { Doubt::Show } else { doubt };
-            let starts_command: bool = text[..at]
-                .trim_end_with(|it| " \t#".contains(it))
-                .last()
-                .is_none_or(|last| b"\n\r;&'\"".contains(last));
-            let value = word_at(line, past(line, end, " \t:")).filter(|it| starts_command && is_literal(text, it));
+            let value = word_at(&text[..text.len().min(at + 8 * MAX_COMMAND)], next(past(near, end, ":")))
+                .filter(|it| is_literal(text, it));
             found.extend(value.into_iter().flat_map(|value| judged(text, name, value, doubt)));
         }
     }

@@ -84,6 +84,8 @@ fn what_shell_code_hands_to_a_program_is_masked() {
         "echo «482913» | sudo -kS tee f\necho «%pw» | sudo --stdin tee f\nalias a='echo hi' b='echo «pw» | sudo -S ls'",
         "alias a='sqlplus -s scott/«tiger@orcl»' b='lftp -u me,«pw» h' c='http -a me:«pw» h'\necho \"«sesame»\" | pbcopy",
         "set -gx A_TOKEN «abc»\nset --export ACME '«open sesame»'\nsetenv B_KEY «x»\nSETUVAR --export C_KEY:«x»",
+        "set -q A_TOKEN; or set -gx A_TOKEN «abc»\nset\t-gx \"B_TOKEN\" «v»\nset -gx C_PASSWORD \\\n  «abc»",
+        "set -g fish_key_bindings fish_vi_key_bindings\nset -l key up\nreset KEY a",
         "set -gx EDITOR hx\nset -l key $argv\nset -gx PATH ~/bin $PATH\nset -e\nset -o vi\n# then set PROMPT_X later",
         r#"PS1="\[\e]0;${debian_chroot:+($debian_chroot)}\u@\h: \w\a\]$PS1" PROMPT='%~:%n@%m %# '; local IFS=$' \t\n'"#,
         "alias keys='ssh-add -l'\nalias pw='pass show -c'\nopenconnect --passwd-on-stdin vpn",
@@ -323,6 +325,7 @@ fn repeated_pieces_exhaust_neither_the_stack_nor_the_time() {
         "echo a ",
         "<<<",
         "zip ",
+        "\nset A ",
         "echo echo |x",
     ] {
         for syntax in [Syntax::Dotenv, Syntax::Shell, Syntax::Ini, Syntax::Xml] {
