@@ -238,6 +238,12 @@ impl Profile {
         Self::load(options, &Setting { places, workspace, current_directory, temp, program })
     }
 
+    /// Also protects the targets of the links deep in the workspace, for which a session searches in the background.
+    pub fn with_all_links(mut self) -> Self {
+        links::Found::in_workspace(&self.policy).protect(&mut self.policy.files);
+        self
+    }
+
     pub fn load(options: &Options, setting: &Setting<'_>) -> anyhow::Result<Self> {
         let mut sources = Sources::new(setting.places, setting.program);
         sources.add_profile("base", Path::new("/"), Layer::BuiltIn)?;

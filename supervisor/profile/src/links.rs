@@ -27,17 +27,18 @@ impl Found {
         let is_system: bool =
             policy.system.contains(&real) && !policy.is_writable(&real) && !is_near(policy, &real) && is_run();
         let is_wide: bool = [&policy.home, &policy.workspace].iter().any(|it| paths::within(it, &real));
+        let closes_target: bool = !is_system && !is_wide && !is_kernels(&real);
         // The supervisor itself links the agent's files into the session's data, and those have rules of their own.
-        if is_system || is_wide || is_kernels(&real) || paths::within(name, &policy.data) {
+        if paths::within(name, &policy.data) {
             return None;
         }
         let on_the_way: Vec<PathBuf> = files::links_on_the_way(name);
         // A package manager makes thousands of links within its own directory, which need nothing more.
         let leads_out: bool =
             root.is_none_or(|root| !on_the_way.iter().chain([&real]).all(|path| paths::within(path, root)));
-        let is_file: bool = root.is_some() && real.is_file();
-        self.links.push(Link { name: name.to_owned(), real, on_the_way, leads_out, is_file });
-        self.links.last()
+        let is_file: bool = closes_target && root.is_some() && real.is_file();
+        self.links.push(Link { name: name.to_owned(), real, on_the_way, leads_out, closes_target, is_file });
+        self.links.last().filter(|_| closes_target)
     }
 
     /// Searches the directory `top`, and the directories that its links lead to, under the names that they have there.
@@ -73,7 +74,7 @@ impl Found {
         }
     }
 
-    pub fn protect(&self, policy: &mut FilePolicy) {
+    pub(super) fn protect(&self, policy: &mut FilePolicy) {
         self.links.iter().for_each(|link| policy.protect_target(link));
     }
 

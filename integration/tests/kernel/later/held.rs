@@ -400,3 +400,27 @@ fn a_link_to_a_device_the_system_or_the_whole_project_closes_nothing() {
         ln -s /dev/null pkg/.npmrc; ln -s /usr/bin pkg/a.key; ln -s ../../.. pkg/.claude/skills/me";
     works(setup, "sleep 0.2; echo a > /dev/null; echo new > file; cat file");
 }
+
+#[test]
+fn a_link_on_the_way_to_a_device_or_a_system_program_is_protected() {
+    for target in ["/dev/null", "/usr/bin/true"] {
+        let setup = format!("git init -q; ln -s {target} script; ln -s ../../script .git/hooks/pre-commit");
+        each_user(|scene| {
+            scene.plain(&setup).ok();
+            let work = "rm script; echo code > script";
+            scene.supervised(&[], work);
+            scene.plain("readlink script").ok().prints(&format!("{target}\n"));
+            scene.plain(&format!("{work}; cat .git/hooks/pre-commit")).ok().prints("code\n");
+        });
+    }
+}
+
+#[test]
+fn apply_holds_back_the_target_of_a_link_that_the_copy_left_out() {
+    each_user(|scene| {
+        scene.plain("git init -q sub; echo old > sub/script; ln -s ../../script sub/.git/hooks/pre-commit").ok();
+        scene.supervised(&["--stage"], "echo new | tee sub/script other").ok();
+        scene.cli(&["apply"]).exits(1).says("sub/script");
+        assert_eq!([scene.read("sub/script"), scene.read("other")], ["old\n", "new\n"]);
+    });
+}

@@ -18,6 +18,8 @@ pub struct Link {
     pub on_the_way: Vec<PathBuf>,
     /// Some of those paths lie outside the protected directory that holds the name.
     pub leads_out: bool,
+    /// Without this, only the links on the way are protected.
+    pub closes_target: bool,
     /// It leads to a regular file, which is then used under this name.
     pub is_file: bool,
 }
@@ -54,7 +56,9 @@ impl FilePolicy {
     pub fn protect_target(&mut self, link: &Link) {
         if link.leads_out {
             for scope in self.scopes_that_protect(&link.name) {
-                scope.paths.add_target(link.real.clone(), &link.name);
+                if link.closes_target {
+                    scope.paths.add_target(link.real.clone(), &link.name);
+                }
                 link.on_the_way.iter().for_each(|link| scope.paths.add_link(link.clone()));
             }
         }
@@ -81,11 +85,10 @@ impl FilePolicy {
 
     /// Gives `real` the protection of `name`, since a setting puts it in the place of `name`.
     pub fn alias(&mut self, name: &Path, real: &Path, links: &[PathBuf]) {
-        if is_kernels(real) {
-            return;
-        }
         for scope in self.scopes_that_protect(name) {
-            scope.paths.add_tree(real.to_owned());
+            if !is_kernels(real) {
+                scope.paths.add_tree(real.to_owned());
+            }
             links.iter().for_each(|link| scope.paths.add_link(link.clone()));
         }
     }

@@ -76,28 +76,37 @@ fn settings(text: &[u8], doubt: Doubt) -> Vec<Found> {
         for at in text.find_iter(verb).filter(is_verb) {
             let near: &[u8] = &text[..text.len().min(at + MAX_COMMAND)];
             // A backslash at the end of a line continues the command.
-            let next = |from: usize| match past(near, from, " \t") {
-                at if near[at..].starts_with(b"\\\n") || near[at..].starts_with(b"\\\r\n") => {
-                    past(near, at + 1, " \t\r\n")
+            let next = |from: usize| {
+                let mut at: usize = past(near, from, " \t");
+                while near[at..].starts_with(b"\\\n") || near[at..].starts_with(b"\\\r\n") {
+                    at = past(near, at + 1, " \t\r\n");
                 }
-                at => at,
+                at
             };
-            let mut start: usize = next(at + verb.len());
+            let (mut start, mut options): (usize, Vec<&[u8]>) = (next(at + verb.len()), Vec::new());
             while near[start..].starts_with(b"-") {
+                options.push(&near[start..until(near, start, " \t\r\n")]);
                 start = next(until(near, start, " \t\r\n"));
+            }
+            let has = |letter: u8, long: &[u8]| {
+                options.iter().any(|it| *it == long || !it.starts_with(b"--") && it.contains(&letter))
+            };
+            if has(b'q', b"--query") || has(b'e', b"--erase") {
+                continue;
             }
             let end: usize = until(near, start, " \t:\r\n");
             let is_name = |name: &&str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
             let name: Option<&str> = near[start..end].trim_with(|it| "\"'".contains(it)).to_str().ok().filter(is_name);
-            // The shell's own settings, and a function's `key` or `token`, are no secrets.
+            // These are about the keyboard, or about the words of a command line.
             let is_code = |name: &&str| {
-                name.starts_with("fish_") || name.starts_with('_') || ["key", "keys", "token", "tokens"].contains(name)
+                name.ends_with("key_bindings")
+                    || has(b'l', b"--local") && ["key", "keys", "token", "tokens"].contains(name)
             };
             let Some(name) = name.filter(|name| !is_code(name)) else { continue };
             // Only a variable in capitals holds a setting. The others belong to the code.
             let doubt: Doubt = if name.bytes().any(|byte| byte.is_ascii_lowercase()) { Doubt::Show } else { doubt };
             let value = word_at(&text[..text.len().min(at + 8 * MAX_COMMAND)], next(past(near, end, ":")))
-                .filter(|it| is_literal(text, it));
+                .filter(|it| is_literal(text, it) && ![&b"&&"[..], b"||", b"|"].contains(&&text[it.clone()]));
             found.extend(value.into_iter().flat_map(|value| judged(text, name, value, doubt)));
         }
     }

@@ -85,6 +85,8 @@ fn what_shell_code_hands_to_a_program_is_masked() {
         "alias a='sqlplus -s scott/«tiger@orcl»' b='lftp -u me,«pw» h' c='http -a me:«pw» h'\necho \"«sesame»\" | pbcopy",
         "set -gx A_TOKEN «abc»\nset --export ACME '«open sesame»'\nsetenv B_KEY «x»\nSETUVAR --export C_KEY:«x»",
         "set -q A_TOKEN; or set -gx A_TOKEN «abc»\nset\t-gx \"B_TOKEN\" «v»\nset -gx C_PASSWORD \\\n  «abc»",
+        "set -gx _A_TOKEN «abc»\nset -U fish_ai_api_key «abc»\nset -gx token «abc»\nset -gx C_TOKEN \\\n \\\n «abc»",
+        "set -q A_TOKEN || echo unset\nif set --query A_TOKEN B_TOKEN && true\nset -e A_TOKEN other",
         "set -g fish_key_bindings fish_vi_key_bindings\nset -l key up\nreset KEY a",
         "set -gx EDITOR hx\nset -l key $argv\nset -gx PATH ~/bin $PATH\nset -e\nset -o vi\n# then set PROMPT_X later",
         r#"PS1="\[\e]0;${debian_chroot:+($debian_chroot)}\u@\h: \w\a\]$PS1" PROMPT='%~:%n@%m %# '; local IFS=$' \t\n'"#,
