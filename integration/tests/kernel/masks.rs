@@ -333,3 +333,37 @@ fn a_link_deep_in_the_workspace_protects_its_target() {
         scene.plain(&format!("{work}; cat a/b/.claude/settings.json")).ok().says(SECRET).says("apiKeyHelper");
     });
 }
+
+#[test]
+fn a_start_up_file_still_runs_without_the_passwords_in_its_commands_and_comments() {
+    let text = "# the old one was sesame\nacme() { printf '%s\\n' \"$@\"; }
+        ask() { read -rsp \"Password: \" word; token=\"$(acme get \"$word\")\"; }
+        db() { local p=plugh; acme connect --port 5432 xyzzy \"$p\"; }\n";
+    each_user(|scene| {
+        scene.write("../.bashrc", text);
+        let script = ". ~/.bashrc; db; head -n 1 ~/.bashrc";
+        scene.plain(script).ok().prints("connect\n--port\n5432\nxyzzy\nplugh\n# the old one was sesame\n");
+        let ran = scene.supervised(&[], script).ok().says("connect\n--port\n5432\nsupervise-masked-");
+        assert!(!["sesame", "xyzzy", "plugh"].iter().any(|word| ran.stdout.contains(word)), "{ran}");
+        scene.supervised(&["--reveal", "acme"], script).ok().says("xyzzy");
+    });
+}
+
+#[test]
+fn git_commits_a_settings_file_whose_comment_has_an_unusual_word() {
+    let setup = "git init -q; echo 'fund=false' > .npmrc; git add .; git commit -qm a; echo '# for Xyzzy' >> .npmrc";
+    works(setup, "git commit -qam b; git show HEAD:.npmrc");
+}
+
+#[test]
+fn a_login_that_the_agent_stores_in_a_session_is_masked_from_then_on() {
+    each_user(|scene| {
+        let login = format!(r#"{{"claudeAiOauth": {{"accessToken": "{SECRET}"}}}}"#);
+        scene.write("login", &login);
+        scene.plain("mkdir ~/.claude").ok();
+        let script = "cat login > ~/.claude/.credentials.json; cat ~/.claude/.credentials.json
+            sed -i 's/{/{ /' ~/.claude/.credentials.json";
+        shows_no_secret(scene.supervised(&["--profile", "claude"], script).ok().says("supervise-masked-"));
+        assert!(scene.read("../.claude/.credentials.json").contains(SECRET));
+    });
+}

@@ -180,9 +180,12 @@ impl Vault {
         self.written.lock().hashes.get(&self.hash(&[content])).is_some()
     }
 
-    /// Whether the session may see this value of `file`.
-    pub fn may_show(&self, file: &Path, content: &[u8], found: &Found) -> bool {
+    pub fn is_revealed(&self, found: &Found) -> bool {
         self.revealed.iter().any(|name| *name == found.name || name == found.short_name())
-            || self.written.lock().hashes.get(&self.hash_of_value(file, content, found)).is_some()
+    }
+
+    /// Whether the session has written this value of `file` itself.
+    pub fn is_written(&self, file: &Path, content: &[u8], found: &Found) -> bool {
+        self.written.lock().hashes.get(&self.hash_of_value(file, content, found)).is_some()
     }
 }

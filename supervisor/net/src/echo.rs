@@ -1,8 +1,10 @@
 //! Overwrites the secrets that a host sends back, because APIs quote a key that they reject.
 
 use std::io;
+use std::ops::Range;
 use std::time::Duration;
 
+use base::secrets::prose;
 use bstr::ByteSlice;
 use http_body_util::{BodyExt, Channel};
 use hyper::body::{Bytes, Incoming};
@@ -16,47 +18,66 @@ use super::dial::Failure;
 
 /// On a WebSocket, a message may end in what looks like the start of a secret. It is held back for this long.
 const LULL: Duration = Duration::from_millis(200);
-const SHORTEST_IN_ERROR: usize = 3;
+/// A shorter secret could be a part of any word, so it is overwritten only where it stands alone.
+const SHORTEST_INSIDE_WORD: usize = 6;
+/// A common word that is shorter than this is a dummy key, as local models take one.
+const SHORTEST_PHRASE: usize = 12;
 
 /// Overwrites secrets in a stream with asterisks, which preserves its length. It holds back only bytes that may be the
 /// start of one.
 #[derive(Clone, Default)]
 pub struct Echoes {
     secrets: Vec<Vec<u8>>,
-    /// Values that could occur in any text. Overwriting them would garble good answers, so that is done only in errors.
-    short: Vec<Vec<u8>>,
     held: Vec<u8>,
+    /// The byte before those that are held is a letter or a digit.
+    is_in_word: bool,
 }
 
 impl Echoes {
-    pub fn add(&mut self, secret: &[u8], shortest: usize) {
-        let known: &mut Vec<Vec<u8>> = if secret.len() >= shortest { &mut self.secrets } else { &mut self.short };
-        if secret.len() >= SHORTEST_IN_ERROR && !known.iter().any(|known| known == secret) {
-            known.push(secret.to_vec());
+    /// A dummy is left alone. Overwriting `test` would garble every answer, and the gaps would give the word away.
+    pub fn add(&mut self, secret: &[u8]) {
+        let is_dummy: bool = secret.len() < SHORTEST_PHRASE && prose::kind_of(secret) == prose::Kind::Ordinary;
+        if secret.len() > 3 && !is_dummy && !self.secrets.iter().any(|known| known == secret) {
+            self.secrets.push(secret.to_vec());
         }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.secrets.is_empty() && self.short.is_empty()
+        self.secrets.is_empty()
     }
 
     pub fn overwrite(&self, text: &mut [u8]) {
+        self.overwrite_between(text, false, false);
+    }
+
+    /// The flags say whether a word goes on before `text`, and whether one may go on after it.
+    fn overwrite_between(&self, text: &mut [u8], is_in_word: bool, may_go_on: bool) {
+        let is_secret = |place: &Range<usize>| {
+            place.len() >= SHORTEST_INSIDE_WORD
+                || !text[..place.start].last().map_or(is_in_word, u8::is_ascii_alphanumeric)
+                    && !text.get(place.end).map_or(may_go_on, u8::is_ascii_alphanumeric)
+        };
         let found = self.secrets.iter().flat_map(|secret| text.find_iter(secret).map(|at| at..at + secret.len()));
-        found.collect::<Vec<_>>().into_iter().for_each(|range| text[range].fill(b'*'));
+        found.filter(is_secret).collect::<Vec<Range<usize>>>().into_iter().for_each(|place| text[place].fill(b'*'));
     }
 
     fn next(&mut self, piece: &[u8]) -> Vec<u8> {
         let mut text: Vec<u8> = [&self.held, piece].concat();
-        self.overwrite(&mut text);
-        let started = |secret: &Vec<u8>| (1..secret.len()).rev().find(|&length| text.ends_with(&secret[..length]));
+        self.overwrite_between(&mut text, self.is_in_word, true);
+        let started = |secret: &Vec<u8>| (1..=secret.len()).rev().find(|&length| text.ends_with(&secret[..length]));
         self.held = text.split_off(text.len() - self.secrets.iter().filter_map(started).max().unwrap_or(0));
+        self.is_in_word = text.last().map_or(self.is_in_word, u8::is_ascii_alphanumeric);
+        text
+    }
+
+    /// What was held back, when nothing more follows.
+    fn rest(&mut self) -> Vec<u8> {
+        let mut text: Vec<u8> = std::mem::take(&mut self.held);
+        self.overwrite_between(&mut text, self.is_in_word, false);
         text
     }
 
     pub fn clean(mut self, answer: Response<Incoming>) -> Result<Response<Body>, Failure> {
-        if answer.status().is_client_error() || answer.status().is_server_error() {
-            self.secrets.append(&mut self.short);
-        }
         if self.secrets.is_empty() {
             return Ok(answer.map(|body| body.map_err(io::Error::other).boxed()));
         }
@@ -79,7 +100,7 @@ impl Echoes {
                     return;
                 }
             }
-            let _ = sender.send_data(self.held.into()).await;
+            let _ = sender.send_data(self.rest().into()).await;
         });
         Ok(Response::from_parts(head, cleaned.boxed()))
     }
@@ -94,9 +115,9 @@ impl Echoes {
             loop {
                 let patience: Duration = if self.held.is_empty() { Duration::MAX } else { LULL };
                 match tokio::time::timeout(patience, from_host.read(&mut buffer)).await.ok().transpose()? {
-                    Some(0) => return to_inside.write_all(&self.held).await.and(to_inside.shutdown().await),
+                    Some(0) => return to_inside.write_all(&self.rest()).await.and(to_inside.shutdown().await),
                     Some(length) => to_inside.write_all(&self.next(&buffer[..length])).await?,
-                    None => to_inside.write_all(&std::mem::take(&mut self.held)).await?,
+                    None => to_inside.write_all(&self.rest()).await?,
                 }
                 to_inside.flush().await?;
             }
@@ -112,13 +133,22 @@ mod tests {
     #[test]
     fn a_key_is_masked_however_the_answer_is_cut() {
         let mut random = fastrand::Rng::with_seed(8);
-        for _ in 0..500 {
-            let mut mask = Echoes { secrets: vec![b"abab-key".to_vec()], ..Echoes::default() };
-            let (mut rest, mut out) = (&b"ababab-key, abab-ke abab-key ab"[..], Vec::new());
-            while !rest.is_empty() {
-                out.extend(mask.next(rest.split_off(..random.usize(1..=rest.len())).unwrap()));
+        for (secret, answer, expected) in [
+            ("abab-key", "ababab-key, abab-ke abab-key ab", "ab********, abab-ke ******** ab"),
+            ("k9Zq", "k9Zq ak9Zq k9Zqa \"k9Zq\" k9Z k9Zq", "**** ak9Zq k9Zqa \"****\" k9Z ****"),
+            ("sesame", "open sesame", "open ******"),
+            ("ollama", "import ollama", "import ollama"),
+            ("x", "x = 1", "x = 1"),
+        ] {
+            for _ in 0..500 {
+                let mut mask = Echoes::default();
+                mask.add(secret.as_bytes());
+                let (mut rest, mut out) = (answer.as_bytes(), Vec::new());
+                while !rest.is_empty() {
+                    out.extend(mask.next(rest.split_off(..random.usize(1..=rest.len())).unwrap()));
+                }
+                assert_eq!([out, mask.rest()].concat().as_bstr(), expected);
             }
-            assert_eq!([out, mask.held].concat().as_bstr(), "ab********, abab-ke ******** ab");
         }
     }
 }

@@ -13,9 +13,6 @@ use serde_json::Value;
 
 use super::echo::Echoes;
 
-/// A shorter word in a variable is usually a dummy key for a local model.
-const SHORTEST_KEY: usize = 12;
-pub const SHORTEST_SECRET: usize = 6;
 /// The members of an OAuth answer that are secrets.
 const TOKENS: [&str; 3] = ["access_token", "refresh_token", "id_token"];
 
@@ -64,17 +61,15 @@ impl Secrets {
     pub fn swap(&self, headers: &mut HeaderMap) -> Echoes {
         let mut echoes = Echoes::default();
         for secret in &self.0 {
-            let is_word: bool = secret.value.iter().all(|byte| byte.is_ascii_alphabetic() || b"-_".contains(byte));
-            let shortest: usize = if secret.home.is_none() && is_word { SHORTEST_KEY } else { SHORTEST_SECRET };
-            echoes.add(&secret.value, shortest);
+            echoes.add(&secret.value);
             for (name, value) in headers.iter_mut() {
                 let Some(Ok(real)) = swapped(secret, name, value.as_bytes()).map(|it| HeaderValue::from_bytes(&it))
                 else {
                     continue;
                 };
                 if let Some(login) = basic_login(real.as_bytes()) {
-                    echoes.add(real.as_bytes().rsplit_str(" ").next().unwrap_or_default(), shortest);
-                    echoes.add(login.split_once_str(":").map_or(&[][..], |(_, password)| password), shortest);
+                    echoes.add(real.as_bytes().rsplit_str(" ").next().unwrap_or_default());
+                    echoes.add(login.split_once_str(":").map_or(&[][..], |(_, password)| password));
                 }
                 *value = real;
                 value.set_sensitive(true);

@@ -119,7 +119,8 @@ impl Reader<'_> {
         let content =
             file.and_then(|file| files::read_small(&file.base, MAX_REMEMBERING_FILE).ok()).unwrap_or_default();
         let end = value.len().checked_sub(REMEMBERED).filter(|&start| start > 0).map(|start| &value[start..]);
-        let end = end.filter(|end| content.contains_str(end)).and_then(|end| str::from_utf8(end).ok());
+        // Without the quotes, the end of the whole key would match, which the file may hold masked.
+        let end = end.and_then(|end| str::from_utf8(end).ok()).filter(|end| content.contains_str(format!("\"{end}\"")));
         Ok(format!("supervise-{name}-{}", end.unwrap_or("placeholder")))
     }
 }

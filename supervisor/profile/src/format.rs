@@ -65,6 +65,7 @@ pub struct Document {
     pub network: Network,
     pub commands: Commands,
     pub deletion: Deletion,
+    pub masks: policy::masks::Programs,
     pub environment: Environment,
     pub launch: Launch,
     pub programs: settings::programs::Settings,

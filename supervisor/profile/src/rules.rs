@@ -1,12 +1,14 @@
 //! Compiles the rules of the profiles.
 
+use std::sync::Arc;
+
 use base::text;
 use policy::commands::DANGEROUS_WORD;
 use policy::debug::DEBUG;
 use policy::deletion::MASS_DELETION;
 use policy::files::{Fact, FileRule, Scope};
 use policy::hosts::HostRule;
-use policy::masks::{Login, Mask};
+use policy::masks::{Login, Mask, Programs};
 use policy::mixed::{CLONE, Format, GuardedKeys, MixedFile};
 use policy::path_set::PathSet;
 use policy::requests::{RequestRule, plain_path};
@@ -97,6 +99,12 @@ pub fn add_all(policy: &mut Policy, readers: &[Reader<'_>], disabled: &Disabled<
     known.extend(identity::RULES.map(|rule| rule.id.to_string()));
     // A later layer's rule of the same id does not stand in for one that the machine locks.
     let (locks, mut lockable) = (ceiling::locks(readers), known.clone());
+    let programs = |trusts: &dyn Fn(Layer) -> bool| {
+        let mut all: Programs = Programs::default();
+        readers.iter().filter(|it| trusts(it.source.layer)).for_each(|it| all.extend(&it.source.document.masks));
+        Arc::new(all)
+    };
+    let all_programs: Arc<Programs> = programs(&|layer| layer != Layer::Untrusted);
     for reader in readers {
         let Source { name, layer, document, .. } = reader.source;
         let logins = document.credential.iter().map(|one| &one.id).chain(document.forge.iter().map(|one| &one.id));
@@ -114,8 +122,13 @@ pub fn add_all(policy: &mut Policy, readers: &[Reader<'_>], disabled: &Disabled<
             disabled.has(rule).map(|is_disabled| !is_disabled)
         };
         for written in &document.file_rule {
-            let (mut rule, condition) = reader.file_rule(written)?;
+            let (mut rule, mut condition) = reader.file_rule(written)?;
             if is_enabled(&mut rule)? && (rule.layer != Layer::Untrusted || rule.decision != Decision::Allow) {
+                if let Some(mask) = &mut condition.scope.mask {
+                    // A user's list of plain programs must not weaken a locked mask.
+                    mask.programs =
+                        if rule.locked { programs(&|it| it <= Layer::Machine) } else { all_programs.clone() };
+                }
                 if condition.scope.mask.is_some() && written.mask.as_ref().is_some_and(|mask| mask.grant) {
                     reader.grant(&mut policy.files.read_masked, &written.paths)?;
                 }
@@ -234,6 +247,7 @@ impl Reader<'_> {
             logins: written.logins.iter().map(login).collect::<anyhow::Result<_>>()?,
             usage: written.usage,
             question: written.ask.then(question),
+            programs: Arc::default(),
         })
     }
 

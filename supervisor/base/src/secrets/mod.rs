@@ -1,6 +1,7 @@
 //! The secret scanner. It redacts text that is shown, and finds secrets in data that is about to be sent.
 
 mod formats;
+pub mod prose;
 pub mod values;
 pub mod vocabulary;
 

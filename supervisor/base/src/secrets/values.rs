@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use bstr::ByteSlice;
 
-use super::formats;
 use super::vocabulary::{has_only_known_words, is_known_word};
+use super::{formats, prose};
 
 /// A name suggests a secret if one of its words ends in one of these, or in its plural.
 const SECRET_WORDS: &str =
@@ -37,7 +37,7 @@ const TOOL_ENDINGS: &str = "PS0 PS1 PS2 PS3 PS4 PROMPT COMMAND CMD OPTS ARGS TER
     TOOLS TOOLSETS GOPRIVATE GONOSUMDB ARCHITECTURES ARCH_LIST FEATURE DEPRECATED LIBC OMIT TUNABLES MISSING EXISTS \
     FMT WORDCHARS RUBYOPT BINARY EXCLUDE LIMITS BEHAVIOR PRERELEASE REGEX PATTERNS ACCEPT BLOCK_SIZE MAPPINGS \
     CHANNELS SOLVER PRIORITY DEPENDENCIES DIRS REPOSITORY REPO DIRECTORY DEVICE VIEWPORT-SIZE CAPS CAPABILITIES LOCATION \
-    NETWORK ENTRYPOINT VOLUME MOUNT WORKDIR EXTRA WITH LIBRARY COLLECTION CLUSTER CATEGORIES SERVICES";
+    NETWORK ENTRYPOINT VOLUME MOUNT WORKDIR EXTRA WITH LIBRARY COLLECTION CLUSTER CATEGORIES SERVICES PLUGINS";
 /// The starts of the variables of common tools.
 const TOOL_STARTS: &str = "LC_ LESS HIST XDG_ DEBIAN_ PIP_ UV_ PYTHON PYTORCH_ CUDA_ CONDA_ PYENV_ NODE_ NVM_ CARGO_ RUST \
     CGO_ GOEXPERIMENT CMAKE_ JAVA_ GRADLE_ MAVEN_ DOTNET_ HOMEBREW_ FZF_ BAT_ ZSH_ GTK_ QT_ OMP_ TF_CPP_ \
@@ -53,7 +53,7 @@ pub enum Doubt {
     Hide,
     /// It is shown if it has the form of a setting, such as options, a host or a list.
     ShowSettings,
-    /// It is also shown if it is a word in lower case, as the choices of an option are, unless its name suggests a login.
+    /// It is also shown if it is a common word, as the choices of an option are, unless its name suggests a login.
     ShowChoices,
     /// It is also shown if it has the form of the name of a program or a package.
     ShowNames,
@@ -65,11 +65,11 @@ impl Doubt {
         let is_of_tool = || {
             ends_in(TOOL_ENDINGS, name.trim_end_matches("[]"))
                 || is_one_of("OS FC LD AR IFS", name.as_bytes())
-                || TOOL_STARTS.split(' ').any(|start| name.starts_with(start))
+                || is_of_known_tool(name)
         };
         let is_setting = || names_setting(name) || is_of_tool() || has_form_of_setting(value);
         let is_choice = || {
-            value.iter().all(|byte| byte.is_ascii_lowercase() || b"-_,".contains(byte))
+            value.fields().all(|word| prose::kind_of(word) == prose::Kind::Ordinary)
                 && !words(name).any(|word| is_one_of(LOGIN_WORDS, word.as_bytes()))
         };
         !is_plainly_harmless(name, value)
@@ -81,6 +81,10 @@ impl Doubt {
                 Self::Show => false,
             }
     }
+}
+
+pub fn is_of_known_tool(name: &str) -> bool {
+    TOOL_STARTS.split(' ').any(|start| name.starts_with(start))
 }
 
 fn is_one_of(list: &str, text: &[u8]) -> bool {
@@ -300,7 +304,11 @@ pub fn shifted(ranges: Vec<Range<usize>>, by: usize) -> impl Iterator<Item = Ran
 }
 
 /// The pieces of `text[within]` between any of the `separators`.
-fn pieces<'a>(text: &'a [u8], within: Range<usize>, separators: &'a [u8]) -> impl Iterator<Item = Range<usize>> + 'a {
+pub fn pieces<'a>(
+    text: &'a [u8],
+    within: Range<usize>,
+    separators: &'a [u8],
+) -> impl Iterator<Item = Range<usize>> + 'a {
     text[within.clone()].split(|byte| separators.contains(byte)).scan(within.start, |start, piece| {
         let range: Range<usize> = *start..*start + piece.len();
         *start = range.end + 1;

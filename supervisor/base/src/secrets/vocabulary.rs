@@ -5,13 +5,18 @@ use std::sync::LazyLock;
 use bstr::ByteSlice;
 use rustc_hash::FxHashSet;
 
-static WORDS: LazyLock<FxHashSet<&[u8]>> = LazyLock::new(|| {
-    let lines = include_str!("vocabulary.txt").lines().filter(|line| !line.starts_with('#'));
-    lines.flat_map(str::split_whitespace).map(str::as_bytes).collect()
-});
+static WORDS: LazyLock<FxHashSet<&[u8]>> = LazyLock::new(|| words_in(include_str!("vocabulary.txt")));
 
 /// Settings have these words in lower case. With a capital they are more likely to be a password.
 const PASSWORDS: [&[u8]; 6] = [b"master", b"test", b"demo", b"google", b"private", b"default"];
+
+pub(super) fn words_in(list: &str) -> FxHashSet<&[u8]> {
+    list.lines()
+        .filter(|line| !line.starts_with('#'))
+        .flat_map(str::split_ascii_whitespace)
+        .map(str::as_bytes)
+        .collect()
+}
 
 pub fn is_known_word(word: &[u8]) -> bool {
     WORDS.contains(&word.to_ascii_lowercase()[..])

@@ -28,7 +28,10 @@ impl MaskedFile<'_> {
     pub fn secrets(&self, content: &[u8]) -> Result<Vec<Found>, String> {
         let mut found: Result<Vec<Found>, String> = self.mask.find(content);
         found.iter_mut().for_each(|all| all.retain(|one| self.is_hidden(content, one)));
-        if found.as_ref().is_ok_and(Vec::is_empty) || self.is_own && self.vault.has_written(content) {
+        found.iter_mut().for_each(masks::drop_if_all_faint);
+        let has_token = || found.iter().flatten().any(|one| self.is_issued_token(one));
+        let is_known = || self.is_own && self.vault.has_written(content) && !has_token();
+        if found.as_ref().is_ok_and(Vec::is_empty) || is_known() {
             return Ok(Vec::new());
         }
         // Git would show what is committed anyway.
@@ -42,11 +45,22 @@ impl MaskedFile<'_> {
                 known.iter().map(|it| (&*it.name, &committed[it.range.clone()])).collect();
             found.iter_mut().for_each(|all| all.retain(|it| !known.contains(&(&*it.name, &content[it.range.clone()]))));
         }
+        found.iter_mut().for_each(masks::drop_if_all_faint);
         found
     }
 
     fn is_hidden(&self, content: &[u8], found: &Found) -> bool {
-        !masks::is_placeholder(&content[found.range.clone()]) && !self.vault.may_show(self.path, content, found)
+        !masks::is_placeholder(&content[found.range.clone()]) && !self.may_show(content, found)
+    }
+
+    /// An agent that logs in during the session stores the user's token itself. Its other programs must not read that.
+    fn is_issued_token(&self, found: &Found) -> bool {
+        found.login.is_some_and(|index| self.mask.logins[index].refresh.is_some())
+    }
+
+    fn may_show(&self, content: &[u8], found: &Found) -> bool {
+        self.vault.is_revealed(found)
+            || !self.is_issued_token(found) && self.vault.is_written(self.path, content, found)
     }
 
     fn placeholder(&self, content: &[u8], found: &Found) -> String {
@@ -113,7 +127,7 @@ impl MaskedFile<'_> {
         {
             let is_safe = |now: &Found| {
                 (&now.site, now.login) == (&was.site, was.login)
-                    && (now.name == was.name || !self.vault.may_show(self.path, &restored, now))
+                    && (now.name == was.name || now.name != masks::COMMENTS && !self.may_show(&restored, now))
             };
             if !around(&hidden, &place).is_some_and(is_safe) {
                 return Err(format!(

@@ -26,7 +26,7 @@ use tokio::net::unix::pipe::{Receiver, Sender};
 
 use crate::dial::Failure;
 use crate::echo::Echoes;
-use crate::swap::{SHORTEST_SECRET, basic_login};
+use crate::swap::basic_login;
 
 /// A person may have to touch a key, or log in with a browser.
 const PATIENCE: Duration = Duration::from_secs(180);
@@ -52,7 +52,7 @@ impl Login {
         let token: &[u8] = login.split_once_str(":").map_or(word, |(user, password)| {
             if user.len() >= 20 && user.len() > password.len() && !user.contains(&b'@') { user } else { password }
         });
-        [word, token].iter().for_each(|secret| echoes.add(secret, SHORTEST_SECRET));
+        [word, token].iter().for_each(|secret| echoes.add(secret));
         let mut header: HeaderValue = HeaderValue::from_bytes(header).ok()?;
         header.set_sensitive(true);
         Some(Self { header, token: token.to_vec(), echoes })

@@ -2,10 +2,11 @@
 //!
 //! A server cannot start if its name is masked, and nothing in the shape of a word tells a name from a password.
 
-use base::paths;
 use base::secrets::values::Doubt;
 use base::secrets::vocabulary::is_known_word;
 use bstr::ByteSlice;
+
+use super::Programs;
 
 /// The options of launchers such as `npx`, `python` and `docker run` that can stand just before the server's name.
 const BEFORE_SERVER: [&str; 13] =
@@ -20,18 +21,9 @@ enum Position {
 }
 
 pub struct Arguments<'a> {
+    programs: &'a Programs,
     position: Position,
     previous: &'a [u8],
-}
-
-/// The programs and subcommands that start the program which is named after them.
-const LAUNCHERS: &str = "npx bunx uvx pipx npm pnpm yarn bun deno node tsx ts-node uv poetry pipenv pixi conda mamba python \
-    ruby bundle php artisan perl java dotnet go cargo docker podman compose ddev kubectl ssh wsl wsl.exe cmd sh bash zsh fish \
-    env direnv dotenv dotenv-cli doppler op mise asdf nix supervise run exec dlx x --";
-
-fn is_launcher(word: &[u8]) -> bool {
-    let name: &[u8] = paths::base_name(word).trim_end_with(|it| it == '.' || it.is_ascii_digit());
-    LAUNCHERS.split(' ').any(|launcher| launcher.as_bytes() == name)
 }
 
 /// What stands before the value in `NAME=value`, `--name=value` or `--env=NAME=value`.
@@ -43,13 +35,18 @@ fn assigned_name(word: &str) -> Option<&str> {
 
 impl<'a> Arguments<'a> {
     /// For the list under the key `name`, in a table whose `command` is `program`.
-    pub fn of(name: &str, program: Option<&[u8]>) -> Self {
+    pub fn of(name: &str, program: Option<&[u8]>, programs: &'a Programs) -> Self {
         let position: Position = match name {
-            "args" if program.is_some_and(|program| !is_launcher(program)) => Position::AfterServer,
+            "args" if program.is_some_and(|program| !programs.is_launcher(program)) => Position::AfterServer,
             "args" | "command" => Position::BeforeServer,
             _ => Position::Elsewhere,
         };
-        Self { position, previous: b"" }
+        Self { programs, position, previous: b"" }
+    }
+
+    /// Whether the next word is a command line for a shell, as after `sh -c`.
+    pub fn is_code(&self, word: &[u8]) -> bool {
+        self.position == Position::BeforeServer && word.contains(&b' ') && !word.starts_with(b"/")
     }
 
     /// Takes the next word. Returns where its value starts, the name of that value, and what to do if the value is not
@@ -65,7 +62,7 @@ impl<'a> Arguments<'a> {
             assigned.filter(|name| self.position == Position::AfterServer || is_variable(name));
         let doubt: Doubt = match (self.position, assigned) {
             (Position::Elsewhere, _) => Doubt::Show,
-            _ if is_launcher(word) => {
+            _ if word == b"--" || self.programs.is_launcher(word) => {
                 self.position = Position::BeforeServer;
                 Doubt::Show
             }

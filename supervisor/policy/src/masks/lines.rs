@@ -6,14 +6,15 @@ use base::secrets::values::{self, Doubt};
 use bstr::ByteSlice;
 use rustc_hash::FxHashSet;
 
-use super::{Found, site_of};
+use super::free_text::in_comment;
+use super::{Found, Programs, shell, site_of};
 
 pub(super) const LINE_ENDS: &str = "\r\n";
 /// In these sections of git's, a key such as `keys` says nothing of its value.
 const FREE_SECTIONS: [&str; 3] = ["alias", "trailer", "pretty"];
 const MAX_NAME: usize = 200;
 
-fn is_name_byte(byte: u8) -> bool {
+pub(super) fn is_name_byte(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || b"_.-".contains(&byte)
 }
 
@@ -58,10 +59,14 @@ fn line_value(text: &[u8], start: usize, comments: &[&str]) -> (Range<usize>, us
     )
 }
 
-/// What follows a secret on its line. Not every reader takes it for a comment, and people keep an old value there.
-fn tail_of(text: &[u8], last: Option<&Found>, value: &Range<usize>, rest: Range<usize>) -> Option<Found> {
+/// The secrets in what follows a value on its line. After a secret that is all of it, since not every reader takes it for a
+/// comment, and people keep an old value there.
+fn tail_of(text: &[u8], last: Option<&Found>, value: &Range<usize>, rest: Range<usize>) -> Vec<Found> {
     let range: Range<usize> = past(&text[..rest.end], rest.start, " \t\r\n#;")..rest.end;
-    last.filter(|one| one.range == *value).map(|_| Found { name: String::new(), range, site: None, login: None })
+    match last.is_some_and(|one| one.range == *value) {
+        true => vec![Found { range, ..Found::default() }],
+        false => in_comment(text, range, Doubt::Show),
+    }
 }
 
 /// A line that is no assignment could be the rest of a secret, so it makes the file unreadable.
@@ -71,9 +76,8 @@ pub fn dotenv(text: &[u8]) -> Result<Vec<Found>, String> {
     while at < text.len() {
         if text[at] == b'#' {
             let comment: Range<usize> = at..until(text, at, LINE_ENDS);
-            found.extend(Found::all("", values::random_words(&text[comment.clone()]), at));
-            found.extend(assignments(&text[..comment.end], at, Doubt::Hide));
             at = past(text, comment.end, " \t\r\n");
+            found.extend(in_comment(text, comment, Doubt::Hide));
             continue;
         }
         if text[at..].starts_with(b"export ") || text[at..].starts_with(b"export\t") {
@@ -109,6 +113,11 @@ pub fn dotenv(text: &[u8]) -> Result<Vec<Found>, String> {
     Ok(found)
 }
 
+/// Only a variable in capitals holds a setting. The others belong to the code.
+pub(super) fn doubt_for(name: &str, doubt: Doubt) -> Doubt {
+    if name.bytes().any(|byte| byte.is_ascii_lowercase()) && !name.ends_with("_proxy") { Doubt::Show } else { doubt }
+}
+
 /// The `NAME=VALUE`, `NAME: VALUE` and `--name VALUE` anywhere in `text` from `start` on: also in a comment, an alias or
 /// a function. `doubt` holds for the names in capitals that get a value with `=`.
 pub fn assignments(text: &[u8], start: usize, doubt: Doubt) -> Vec<Found> {
@@ -122,10 +131,7 @@ pub fn assignments(text: &[u8], start: usize, doubt: Doubt) -> Vec<Found> {
         let (skipped, doubt): (usize, Doubt) = match text[at..] {
             // The name of an alias says nothing of its value, which is code.
             _ if text[..first].ends_with(b"alias ") => continue,
-            [b'=', ..] if name.bytes().any(|byte| byte.is_ascii_lowercase()) && !name.ends_with("_proxy") => {
-                (1, Doubt::Show)
-            }
-            [b'=', ..] => (1, doubt),
+            [b'=', ..] => (1, doubt_for(name, doubt)),
             [b' ', b'=', b' ', ..] if !text[..first].ends_with(b"$") && is_secret() => (3, Doubt::Show),
             [b'"', b':', b' ', ..] if is_secret() => (3, Doubt::Show),
             [b'\\', b'"', b':', b' ', b'\\', b'"', ..] if is_secret() => (6, Doubt::Show),
@@ -206,7 +212,7 @@ fn items_of(text: &[u8], value: Range<usize>, name: &str) -> Vec<Range<usize>> {
 }
 
 /// In the `known_sections`, a value is masked only if its name or its shape suggests a secret.
-pub fn ini(text: &[u8], known_sections: &str) -> Vec<Found> {
+pub fn ini(text: &[u8], known_sections: &str, programs: &Programs) -> Result<Vec<Found>, String> {
     let (mut doubt, mut has_free_names): (Doubt, bool) = (Doubt::ShowSettings, false);
     let (mut found, mut at): (Vec<Found>, usize) = (Vec::new(), past(text, 0, " \t\r\n"));
     let mut list_key: &[u8] = b"";
@@ -224,7 +230,10 @@ pub fn ini(text: &[u8], known_sections: &str) -> Vec<Found> {
                 known_sections.split_whitespace().any(|known| section.eq_ignore_ascii_case(known.as_bytes()));
             has_free_names = FREE_SECTIONS.iter().any(|free| section.eq_ignore_ascii_case(free.as_bytes()));
             doubt = if is_known { Doubt::Show } else { Doubt::ShowSettings };
-        } else if !b"#;".contains(&line[at]) {
+            found.extend(in_comment(text, until(line, until(line, at, "]"), "#;")..end, Doubt::Show));
+        } else if b"#;".contains(&line[at]) {
+            found.extend(in_comment(text, at..end, Doubt::Show));
+        } else {
             // npm has a colon inside its keys, such as `//host/path/:_authToken`.
             let key: &[u8] = &line[at..until(line, at, if b"/@\"'".contains(&line[at]) { "= \t" } else { "=: \t" })];
             // An item of a list in YAML is a value of the key above it.
@@ -239,12 +248,16 @@ pub fn ini(text: &[u8], known_sections: &str) -> Vec<Found> {
             let items: Vec<Range<usize>> = items_of(line, value.clone(), last);
             found.extend(items.into_iter().flat_map(|item| judged(line, last, item, doubt)).map(with_key));
             found.extend(tail_of(line, found.last(), &value, rest..end));
+            // Git runs a value that starts with this sign.
+            if line[value.clone()].starts_with(b"!") && !known_sections.is_empty() {
+                found.extend(shell::in_command(text, value.start + 1..value.end, programs)?);
+            }
         }
-        let start: usize = if has_free_names && !b"#;".contains(&line[at]) { until(line, at, "=") } else { at };
+        let start: usize = if has_free_names { until(line, at, "=") } else { at };
         found.extend(assignments(line, start, Doubt::Show));
         at = past(text, end, " \t\r\n");
     }
-    found
+    Ok(found)
 }
 
 /// The text of each element is judged by the element's name, or by that of the nearest `<name>` if it is a `<value>`.
@@ -270,6 +283,10 @@ pub fn xml(text: &[u8]) -> Vec<Found> {
             if element.starts_with(b"!") || is_in_comment(at) { Doubt::Show } else { Doubt::ShowSettings };
         found.extend(judged(text, &name, value, doubt).filter(|_| !element.starts_with(b"/")));
         at = until(text, end, "<");
+    }
+    for comment in marks.chunks_exact(2) {
+        let between_tags = values::pieces(text, comment[1].min(comment[0] + 2)..comment[1], b"<>");
+        found.extend(between_tags.flat_map(|piece| in_comment(text, piece, Doubt::Show)));
     }
     found
 }

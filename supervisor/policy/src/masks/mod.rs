@@ -3,7 +3,9 @@
 //! This runs in the supervisor, so that an open does not wait for the parser process. It is all safe Rust.
 
 mod arguments;
+mod free_text;
 mod lines;
+mod programs;
 mod shell;
 mod tables;
 #[cfg(test)]
@@ -13,10 +15,13 @@ use std::ffi::OsStr;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use base::secrets::values;
 use base::{paths, text};
 use bstr::ByteSlice;
+pub use free_text::COMMENTS;
+pub use programs::Programs;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use wildmatch::WildMatch;
@@ -48,6 +53,8 @@ pub enum Syntax {
     Envrc,
     /// Shell text. In this syntax and the ones below, a value that has the form of a setting is harmless too.
     Shell,
+    /// Shell text that a package has installed. The operands of its commands are shown.
+    ShellVariables,
     /// A key and a value on each line, as in `.npmrc`, properties and simple YAML.
     Ini,
     GitConfig,
@@ -87,10 +94,11 @@ pub struct Mask {
     pub usage: Usage,
     /// The question before a file that holds secrets is changed, if there is one.
     pub question: Option<Rule>,
+    pub programs: Arc<Programs>,
 }
 
 /// A secret value in a file.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Found {
     /// Its variable or key. It is empty for a secret in free text.
     pub name: String,
@@ -99,12 +107,14 @@ pub struct Found {
     pub site: Option<String>,
     /// The index of its entry in [`Mask::logins`].
     pub login: Option<usize>,
+    /// It is a plain word in a comment, which is masked only beside another secret.
+    pub is_faint: bool,
 }
 
 impl Found {
     fn all(name: &str, ranges: Vec<Range<usize>>, start: usize) -> impl Iterator<Item = Self> {
         let name: String = name.chars().take(MAX_NAME).collect();
-        values::shifted(ranges, start).map(move |range| Self { name: name.clone(), range, site: None, login: None })
+        values::shifted(ranges, start).map(move |range| Self { name: name.clone(), range, ..Self::default() })
     }
 
     /// The last part of its name, such as `_authToken`.
@@ -137,10 +147,9 @@ impl Mask {
             Syntax::Json | Syntax::Toml => tables::find(self, body)?,
             _ if body.len() > MAX_LINES_SIZE => return Err("it is larger than 1 MiB".to_owned()),
             Syntax::Dotenv => lines::dotenv(body)?,
-            Syntax::Envrc => shell::find(body, values::Doubt::Hide),
-            Syntax::Shell => shell::find(body, values::Doubt::ShowSettings),
-            Syntax::Ini => lines::ini(body, ""),
-            Syntax::GitConfig => super::git_config::parse(body).map(|_| lines::ini(body, GIT_SECTIONS))?,
+            Syntax::Envrc | Syntax::Shell | Syntax::ShellVariables => shell::find(body, self.syntax, &self.programs)?,
+            Syntax::Ini => lines::ini(body, "", &self.programs)?,
+            Syntax::GitConfig => super::git_config::parse(body).and(lines::ini(body, GIT_SECTIONS, &self.programs))?,
             Syntax::Xml => lines::xml(body),
         };
         // All text is searched for known formats. What a login shows of a token stays.
@@ -154,6 +163,7 @@ impl Mask {
             claimed.get(next).is_none_or(|known| known.start >= range.end)
         };
         found.extend(Found::all("", values::in_text(body).into_iter().filter(is_free).collect(), 0));
+        drop_if_all_faint(&mut found);
         if found.len() > MAX_FOUND {
             return Err(format!("it has more than {MAX_FOUND} secrets"));
         }
@@ -164,6 +174,13 @@ impl Mask {
             ..one.clone()
         };
         Ok(merged(&mut found).iter().map(shift).collect())
+    }
+}
+
+/// Git cannot commit a file that has a placeholder, so an unusual word in a comment does not give it its only one.
+pub fn drop_if_all_faint(found: &mut Vec<Found>) {
+    if found.iter().all(|one| one.is_faint) {
+        found.clear();
     }
 }
 
@@ -186,6 +203,7 @@ fn merged(found: &mut Vec<Found>) -> &[Found] {
     found.dedup_by(|next, kept| {
         let overlaps: bool = next.range.start < kept.range.end;
         kept.range.end = if overlaps { kept.range.end.max(next.range.end) } else { kept.range.end };
+        kept.is_faint &= next.is_faint || !overlaps;
         overlaps
     });
     found

@@ -6,10 +6,13 @@ use base::secrets::values::{self, Doubt};
 use bstr::ByteSlice;
 use jsonc_parser::ast::Value as Json;
 use jsonc_parser::common::Ranged;
+use jsonc_parser::{CollectOptions, CommentCollectionStrategy};
 use toml_edit::{Item, TableLike, Value as Toml};
+use toml_parser::lexer::TokenKind;
+use wildmatch::WildMatch;
 
 use super::arguments::Arguments;
-use super::{Found, MAX_FOUND, Mask, Syntax, lines, secret_of_token, site_of};
+use super::{Found, MAX_FOUND, Mask, Syntax, free_text, lines, secret_of_token, shell, site_of};
 
 const MAX_KEY: usize = 8192;
 /// The tables of variables and headers. The other keys of a server name its program and its arguments.
@@ -70,7 +73,7 @@ struct Search<'a> {
     mask: &'a Mask,
     file: &'a [u8],
     found: Vec<Found>,
-    has_long_key: bool,
+    mistake: Option<String>,
 }
 
 impl<'a> Search<'a> {
@@ -78,11 +81,14 @@ impl<'a> Search<'a> {
     fn visit(&mut self, tree: &Tree, key: &str, name: &str, sites: [Option<&str>; 2]) {
         match tree {
             _ if self.found.len() > MAX_FOUND => {}
-            _ if key.len() > MAX_KEY => self.has_long_key = true,
+            _ if key.len() > MAX_KEY => self.mistake = Some(format!("a key is longer than {MAX_KEY} bytes")),
             Tree::Text(range) => {
                 let table: &str = key.strip_suffix(name).and_then(|above| above.rsplit('.').nth(1)).unwrap_or_default();
                 let doubt: Doubt = if TABLES_OF_VALUES.contains(&table) { Doubt::ShowSettings } else { Doubt::Show };
                 self.judge(range.clone(), key, (name, doubt), sites[0].or(sites[1]));
+                if name == "command" && !self.file[range.clone()].starts_with(b"/") {
+                    self.judge_code(range.clone(), key);
+                }
             }
             Tree::List(items) => items.iter().for_each(|item| self.visit(item, key, "", [None; 2])),
             Tree::Table(members) => {
@@ -100,7 +106,7 @@ impl<'a> Search<'a> {
                     let key: String = if key.is_empty() { name.clone() } else { format!("{key}.{name}") };
                     match member {
                         Tree::List(items) if key.len() <= MAX_KEY => {
-                            self.visit_words(items, &key, Arguments::of(name, program))
+                            self.visit_words(items, &key, Arguments::of(name, program, &self.mask.programs))
                         }
                         _ => self.visit(member, &key, name, [site.as_deref(), sites[0]]),
                     }
@@ -113,6 +119,7 @@ impl<'a> Search<'a> {
         for item in items {
             match item {
                 Tree::Text(range) if self.found.len() <= MAX_FOUND => {
+                    arguments.is_code(&self.file[range.clone()]).then(|| self.judge_code(range.clone(), key));
                     let (skipped, name, doubt) = arguments.next(&self.file[range.clone()]);
                     self.judge(range.start + skipped..range.end, key, (name, doubt), None);
                 }
@@ -121,12 +128,24 @@ impl<'a> Search<'a> {
         }
     }
 
+    fn is_judged(&self, key: &str) -> bool {
+        let has = |patterns: &[WildMatch]| patterns.iter().any(|pattern| pattern.matches(key));
+        has(&self.mask.keys) && !has(&self.mask.except_keys)
+    }
+
+    fn judge_code(&mut self, range: Range<usize>, key: &str) {
+        match self.is_judged(key).then(|| shell::in_command(self.file, range, &self.mask.programs)) {
+            Some(Ok(found)) => self.found.extend(Found::all(key, found.into_iter().map(|one| one.range).collect(), 0)),
+            Some(Err(mistake)) => self.mistake = Some(mistake),
+            None => {}
+        }
+    }
+
     fn judge(&mut self, range: Range<usize>, key: &str, (name, doubt): (&str, Doubt), site: Option<&str>) {
         let value: &[u8] = &self.file[range.clone()];
         let parts: Vec<Range<usize>> = match self.mask.login_of(key) {
             Some(_) => vec![secret_of_token(value)],
-            None if self.mask.except_keys.iter().any(|pattern| pattern.matches(key)) => return,
-            None if self.mask.keys.iter().any(|pattern| pattern.matches(key)) => {
+            None if self.is_judged(key) => {
                 let inside = lines::assignments(value, 0, Doubt::Show).into_iter().map(|one| one.range);
                 values::secret_parts(name, value, doubt).into_iter().chain(inside).collect()
             }
@@ -141,32 +160,26 @@ impl<'a> Search<'a> {
 
 pub fn find(mask: &Mask, file: &[u8]) -> Result<Vec<Found>, String> {
     let text: &str = file.to_str().map_err(|_| "it is not UTF-8")?;
-    let tree: Tree = match mask.syntax {
+    let (tree, mut comments): (Tree, Vec<Range<usize>>) = match mask.syntax {
         Syntax::Toml => {
-            Tree::of_table(toml_edit::Document::parse(text).map_err(|_| "it is not TOML")?.as_table(), text)
+            let document = toml_edit::Document::parse(text).map_err(|_| "it is not TOML")?;
+            let comments = toml_parser::Source::new(text).lex().filter(|token| token.kind() == TokenKind::Comment);
+            (Tree::of_table(document.as_table(), text), comments.map(|it| it.span().start()..it.span().end()).collect())
         }
         _ => {
-            let parsed = jsonc_parser::parse_to_ast(text, &Default::default(), &Default::default());
-            let value = parsed.map_err(|error| format!("it is not JSON, at line {}", error.line_display()))?.value;
-            value.map_or(Tree::OTHER, |value| Tree::of_json(&value, text))
+            let collected = CollectOptions { comments: CommentCollectionStrategy::Separate, tokens: false };
+            let parsed = jsonc_parser::parse_to_ast(text, &collected, &Default::default());
+            let parsed = parsed.map_err(|error| format!("it is not JSON, at line {}", error.line_display()))?;
+            let comments = parsed.comments.iter().flat_map(|all| all.values()).flat_map(|some| some.iter());
+            let comments = comments.map(|comment| comment.start() + 2..comment.start() + 2 + comment.text().len());
+            (parsed.value.as_ref().map_or(Tree::OTHER, |value| Tree::of_json(value, text)), comments.collect())
         }
     };
-    let mut search = Search { mask, file, found: Vec::new(), has_long_key: false };
+    let mut search = Search { mask, file, found: Vec::new(), mistake: None };
     search.visit(&tree, "", "", [None; 2]);
-    if search.has_long_key {
-        return Err(format!("a key is longer than {MAX_KEY} bytes"));
-    }
-    // People put an old key in a comment.
-    let mut start: usize = 0;
-    for line in file.lines_with_terminator() {
-        let is_comment: bool = ["//", "/*", "#"].iter().any(|it| line.trim_ascii_start().starts_with(it.as_bytes()));
-        search.found.extend(
-            is_comment
-                .then(|| lines::assignments(&file[..start + line.len()], start, Doubt::Show))
-                .into_iter()
-                .flatten(),
-        );
-        start += line.len();
-    }
-    Ok(search.found)
+    // The parser lists a comment under the token before it and under the one after it.
+    comments.sort_by_key(|comment| comment.start);
+    comments.dedup();
+    search.found.extend(comments.into_iter().flat_map(|comment| free_text::in_comment(file, comment, Doubt::Show)));
+    search.mistake.map_or(Ok(search.found), Err)
 }

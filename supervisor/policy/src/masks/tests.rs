@@ -1,5 +1,10 @@
 use super::*;
 
+static PROGRAMS: std::sync::LazyLock<Arc<Programs>> = std::sync::LazyLock::new(|| {
+    let (_, text) = supervise_profiles::GENERAL.iter().find(|(name, _)| *name == "secrets").unwrap();
+    Arc::new(text.parse::<toml::Table>().unwrap()["masks"].clone().try_into().unwrap())
+});
+
 fn mask(syntax: Syntax) -> Mask {
     let login = Login { keys: vec![WildMatch::new("login.*")], hosts: Vec::new(), refresh: None };
     Mask {
@@ -9,6 +14,7 @@ fn mask(syntax: Syntax) -> Mask {
         logins: vec![login],
         usage: Usage::Any,
         question: None,
+        programs: PROGRAMS.clone(),
     }
 }
 
@@ -82,7 +88,7 @@ fn what_shell_code_hands_to_a_program_is_masked() {
     for line in [
         "alias up='echo «sesame» | sudo -S apt update'\necho -n \"«open sesame»\"|acme --password-stdin",
         "echo «482913» | sudo -kS tee f\necho «%pw» | sudo --stdin tee f\nalias a='echo hi' b='echo «pw» | sudo -S ls'",
-        "alias a='sqlplus -s scott/«tiger@orcl»' b='lftp -u me,«pw» h' c='http -a me:«pw» h'\necho \"«sesame»\" | pbcopy",
+        "alias a='sqlplus -s «scott/tiger@orcl»' b='lftp -u me,«pw» h' c='http -a me:«pw» h'\necho \"«sesame»\" | pbcopy",
         "set -gx A_TOKEN «abc»\nset --export ACME '«open sesame»'\nsetenv B_KEY «x»\nSETUVAR --export C_KEY:«x»",
         "set -q A_TOKEN; or set -gx A_TOKEN «abc»\nset\t-gx \"B_TOKEN\" «v»\nset -gx C_PASSWORD \\\n  «abc»",
         "set -gx _A_TOKEN «abc»\nset -U fish_ai_api_key «abc»\nset -gx token «abc»\nset -gx C_TOKEN \\\n \\\n «abc»",
@@ -95,12 +101,67 @@ fn what_shell_code_hands_to_a_program_is_masked() {
         "ssh login1 -p 2222\ndocker run --name mongo -p 27017:27017\nexport DISPLAY=myhost:0\necho 'show tables' | mysql",
         "alias v=\"printf '%s\\n' «sesame» | openconnect h\"\nprintf '«sesame»\\n' | kinit",
         "alias s=\"echo \\\"«sesame»\\\" | sudo -S true\"\nsudo -S true <<< «sesame»\nkinit <<<'«Pa$$word»'",
-        "docker login -u me -p «sesame» h\nunzip -P «sesame» a.zip\nopenssl enc -pass pass:«sesame»",
-        "nmcli dev wifi connect home password «sesame»\nxfreerdp /u:me /p:«sesame»\nsmbclient -U me%«sesame» //h/s",
+        "docker login -u me -p «sesame» h\nunzip -P «sesame» a.zip\nopenssl enc -pass «pass:sesame»",
+        "nmcli dev wifi connect home password «sesame»\nxfreerdp /u:me /p:«sesame»\nsmbclient -U «me%sesame» //h/s",
         "echo hello there\necho \"$a\" | acme\necho Hello | tr a b\necho y | acme\necho hello || true",
         "IFS=: read -r a b <<< one:two\necho performance | sudo tee /sys/a\nlibrary -path\nmysql db; mkdir -pv a",
     ] {
         check(Syntax::Shell, line);
+    }
+}
+
+#[test]
+fn an_operand_of_any_program_is_masked_unless_it_is_plainly_harmless() {
+    for line in [
+        "alias db='acme connect prod «hunter2» --verbose -rf /a/b --host box7 -p 2222'",
+        "login() { sudo -E acme -x«Sesame99» \"«open-sesame»\" \"$1\"; }\nA=$(acme get «sesame») `acme «sesame»`",
+        "case $a in\n  xyzzy|plugh) acme «sesame» ;;\nesac\n[[ $a == xyzzy && $b =~ (x|frob) ]] && acme «482913»",
+        "f() { local p=«sesame» mode=xyzzy; acme ${P:-«sesame»}; }\nlogins=(me «sesame»)\nplugins=(git xyzzy)",
+        "sh -c 'npx -y acme «sesame»'\nACME_CMD='acme «sesame»' ACME_OPTS='-v -w «sesame»' A=\"$B «sesame»\"",
+        "acme <<EOF\nuser «sesame»\nEOF\necho «sesame» > ~/.a\nset -g other «sesame»\nacme (cat a) «sesame»",
+        "eval \"$(zoxide init bash)\"\nnvm use xyzzy\nconda activate xyzzy\nalias g='git log --graph xyzzy'",
+        "state=xyzzy\n[ $state = xyzzy ] && _helper $((1 << 4)) _xyzzy\necho Howdy partner\ncat <<E\nit's xyzzy\nE",
+    ] {
+        check(Syntax::Shell, line);
+    }
+    check(Syntax::Envrc, "use flake .#xyzzy\nacme «xyzzy»\n[ $a = xyzzy ]");
+    check(Syntax::ShellVariables, "acme xyzzy\nexport A_TOKEN=«abc»");
+    check(Syntax::GitConfig, "[alias]\nup = \"!acme push «sesame»\"\nco = checkout xyzzy\nst = !git status xyzzy");
+    check(Syntax::Json, r#"{"mcp": {"command": "sh", "args": ["-c", "cd /a && npx -y xyzzy «sesame»"]}}"#);
+    check(
+        Syntax::Json,
+        r#"{"mcp": {"command": "uvx xyzzy «sesame»", "args": ["--as", "«sesame»", "--as", "reader"]}}"#,
+    );
+}
+
+#[test]
+fn masking_leaves_the_quotes_of_the_code_in_place() {
+    for line in [
+        "read -rsp \"Password: \" pass; echo\nexport http_proxy=\"http://${user}:${pass}@proxy:1\"",
+        "token=\"$(security find-generic-password -a \"$USER\" -w)\"\ncurl -H \"Authorization: Bearer $token\"",
+        "A_KEY=\"«abc»${B}\" B_KEY=\"${dir}/key\"\n: \"${C_KEY:=«abc»}\"\nalias -g L='| less'",
+    ] {
+        check(Syntax::Shell, line);
+    }
+}
+
+#[test]
+fn a_comment_shows_common_words_and_beside_a_secret_no_others() {
+    for (syntax, start, end, secret) in [
+        (Syntax::Dotenv, "PORT=1 # ", "", "A_KEY=«a»"),
+        (Syntax::Dotenv, "# ", "", "A_KEY=«a»"),
+        (Syntax::Shell, "ls # ", "", "A_KEY=«a»"),
+        (Syntax::Ini, "; ", "", "_auth=«a»"),
+        (Syntax::GitConfig, "[core] # ", "", "[a]\ntoken=«a»"),
+        (Syntax::Toml, "a = '#' # ", "", "mcp.key = '«a»'"),
+        (Syntax::Json, "/* ", " */", r#"{"https://xyzzy": 1, "mcp": {"key": "«a»"}}"#),
+        (Syntax::Xml, "<!-- ", " -->", "<password>«a»</password>"),
+    ] {
+        for comment in ["Settings for the server.", "Xyzzy needs this", "was «hunter2».", "old login: me / «sesame»"]
+        {
+            check(syntax, &format!("{start}{comment}{end}"));
+        }
+        check(syntax, &format!("{start}It was «horse staple», or «4829» (see https://xyzzy.example/a){end}\n{secret}"));
     }
 }
 
@@ -211,7 +272,7 @@ fn a_login_is_masked_under_the_name_of_a_setting_too() {
     check(Syntax::Shell, "export https_proxy=jane:«Dummy6»@proxy:3128 ALL_PROXY=jane:«Dummy6»@proxy:3128");
     check(
         Syntax::Shell,
-        "MYSQL_OPTS=\"-uroot -p«Dummy7»\"\nCURL_OPTS=\"-u jane:«Dummy8»\"\nA_OPTS='-Da.password=«Dummy9»'",
+        "MYSQL_OPTS=\"-uroot -p«Dummy7»\"\nCURL_OPTS=\"-u «jane:Dummy8»\"\nA_OPTS='-Da.password=«Dummy9»'",
     );
 }
 
@@ -295,10 +356,11 @@ fn a_secret_knows_the_site_that_its_file_names() {
 fn any_text_gives_ordered_ranges_and_masks_to_the_same_again() {
     let pieces = [
         "KEY", "=", "\"", "'", "\n", "\r", " ", "#", "a", "://", "@", ":", "/", "\\", "$", "{", "}", "é", "<", ">",
-        "?", "[", "Bearer ", "echo ", "|", "<<<", "curl -u ",
+        "?", "[", "Bearer ", "echo ", "|", "<<<", "curl -u ", "(", ")", "`", "<<", "alias ", "set ", "-", "[[ ",
+        "xyzzy",
     ];
     let mut random = fastrand::Rng::with_seed(18);
-    for _ in 0..5000 {
+    for _ in 0..10_000 {
         let text: String = (0..random.usize(..14)).map(|_| random.choice(pieces).unwrap()).collect();
         for syntax in [Syntax::Dotenv, Syntax::Envrc, Syntax::Ini, Syntax::Xml, Syntax::Json, Syntax::Toml] {
             let content = format!("KEY={text}");
@@ -329,6 +391,12 @@ fn repeated_pieces_exhaust_neither_the_stack_nor_the_time() {
         "zip ",
         "\nset A ",
         "echo echo |x",
+        "a=''",
+        "${",
+        "((",
+        "$(",
+        "alias a='",
+        "curl ",
     ] {
         for syntax in [Syntax::Dotenv, Syntax::Shell, Syntax::Ini, Syntax::Xml] {
             let content = format!("A={}\nB_KEY=Hidden1", piece.repeat(20_000));
