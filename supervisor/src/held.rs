@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use base::draft::Draft;
 use base::random::draft_name;
 use base::state::SessionDir;
-use base::{files, paths, text};
+use base::{files, paths, proc, text};
 use enforce::gate::{self, Gate, Permit};
 use enforce::held::{Change, Content, Held, HeldStore};
 use enforce::tasks::Caller;
@@ -206,6 +206,7 @@ impl Pending {
         }
         log.change(&root, path, self.new.is_none(), || {
             require(replaced)?;
+            root.require_no_writer(path, &proc::Writers::default())?;
             match draft {
                 Some(mut draft) => Ok(draft.install(path.file_name().unwrap_or_default(), replaced.is_some())?),
                 None => Ok(root.remove(path, false).map(drop)?),

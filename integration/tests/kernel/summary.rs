@@ -17,6 +17,18 @@ fn a_clean_session_prints_one_line_or_none() {
 }
 
 #[test]
+fn a_new_place_to_push_to_is_named() {
+    each_user(|scene| {
+        scene.plain("git init -q; git remote add origin https://a.example/r").ok();
+        let renamed = scene.supervised(&[], "git remote rename origin up; git config branch.main.remote up").ok();
+        assert!(!renamed.stderr.contains("a push"), "{renamed}");
+        let change = "git remote set-url up https://b.example/r; git config remote.pushDefault c.example:r";
+        let ran = scene.supervised(&[], change).ok().says("remote.up.url = https://b.example/r  (a push can go there");
+        ran.says("remote.pushdefault = c.example:r");
+    });
+}
+
+#[test]
 fn claude_in_a_lived_in_home_is_silent_and_no_display_has_the_added_settings() {
     let Some(scene) = agent::project("claude") else { return };
     scene.write("../.bashrc", "alias ll='ls -l'\nexport MY_TOKEN=dummy-0123456789abcdef\n. ~/.bash_aliases\n");

@@ -159,6 +159,22 @@ fn granted_paths_are_covered_and_rebuildable_folders_are_not() {
 }
 
 #[test]
+fn a_rebuildable_directory_that_git_tracks_is_saved() {
+    for change in
+        ["echo new > action/node_modules/a", "cd action; rm node_modules/a; rmdir node_modules; mkdir node_modules"]
+    {
+        each_user(|scene| {
+            let setup = "git init -q; mkdir -p action/node_modules; echo old > action/node_modules/a; git add -f action
+                git commit -qm a; echo mine >> action/node_modules/a";
+            scene.plain(setup).ok();
+            scene.supervised(&[], change).ok();
+            scene.cli(&["undo"]).ok();
+            assert_eq!(scene.read("action/node_modules/a"), "old\nmine\n", "{change}");
+        });
+    }
+}
+
+#[test]
 fn undo_picks_the_last_session_that_changed_something_here() {
     each_user(|scene| {
         scene.cli(&["undo"]).exits(125).says("has no session");

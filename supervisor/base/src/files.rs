@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use nix::dir::{Dir, Type};
+use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, OFlag, openat};
 use nix::sys::stat::Mode;
 use nix::unistd::{AccessFlags, access};
@@ -134,16 +135,18 @@ pub fn list(directory: &Path) -> nix::Result<Vec<Entry>> {
     Ok(entries)
 }
 
-/// Walks the tree below `root`, skipping unreadable directories. It enters a directory if `visit` returns true for it.
-pub fn search(root: &Path, mut visit: impl FnMut(&Entry) -> bool) {
-    let mut pending = vec![root.to_owned()];
+/// Walks the tree below `root`, and enters a directory if `visit` returns true for it. Returns the directories that could
+/// not be listed.
+pub fn search(root: &Path, mut visit: impl FnMut(&Entry) -> bool) -> Vec<(PathBuf, Errno)> {
+    let (mut pending, mut unlisted) = (vec![root.to_owned()], Vec::new());
     while let Some(directory) = pending.pop() {
-        for entry in list(&directory).unwrap_or_default() {
+        for entry in list(&directory).inspect_err(|&errno| unlisted.push((directory, errno))).unwrap_or_default() {
             if visit(&entry) && entry.is_dir {
                 pending.push(entry.path);
             }
         }
     }
+    unlisted
 }
 
 /// Removes a tree, even if it contains read-only directories.

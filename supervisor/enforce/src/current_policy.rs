@@ -1,9 +1,9 @@
 //! The policy of a running session, which a grant or a new symlink in a protected place replaces.
 
 use std::ops::Deref;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Once, OnceLock};
-use std::time::{Duration, Instant};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
 
 use anyhow::ensure;
 use parking_lot::Mutex;
@@ -12,8 +12,6 @@ use policy::files::Link;
 use rustc_hash::FxHashSet;
 
 const MAX_CHANGES: usize = 256;
-/// A call that has waited this long for the first search for links tells the user why.
-const LONG_SEARCH: Duration = Duration::from_secs(3);
 
 /// A policy, and when it took effect.
 type Version = (Box<Policy>, Instant);
@@ -24,9 +22,6 @@ pub struct CurrentPolicy {
     newest: AtomicUsize,
     /// The links that were found after the start. Each new version protects their targets, and is made under this lock.
     links: Mutex<Vec<Link>>,
-    /// The workspace has been searched for links.
-    is_searched: AtomicBool,
-    explanation: Once,
 }
 
 impl CurrentPolicy {
@@ -37,8 +32,6 @@ impl CurrentPolicy {
             versions: [first].into_iter().chain(later).collect(),
             newest: AtomicUsize::new(0),
             links: Mutex::default(),
-            is_searched: AtomicBool::new(false),
-            explanation: Once::new(),
         }
     }
 
@@ -59,34 +52,17 @@ impl CurrentPolicy {
         self.publish(policy, &self.links.lock())
     }
 
-    /// Whether a verdict on a file has to wait, since a link to it may not have been found yet.
-    pub fn awaits_links(&self) -> bool {
-        !self.is_searched.load(Ordering::Acquire)
-    }
-
-    /// Waits a moment for the first search, and returns whether it has ended.
-    pub fn wait_for_links(&self) -> bool {
-        let age: Duration = self.versions[0].wait().1.elapsed();
-        if age > LONG_SEARCH {
-            self.explanation.call_once(|| {
-                base::text::say(
-                    "still searching the workspace for symlinks; a directory in `deletion.disposable` is left out",
-                );
-            });
-        }
-        std::thread::sleep((age / 20).clamp(Duration::from_micros(200), Duration::from_millis(20)));
-        !self.awaits_links()
-    }
-
-    pub fn end_first_search(&self) {
-        self.is_searched.store(true, Ordering::Release);
-    }
-
     /// `found` are the links that exist now. One whose target the session cannot reach takes no new version.
-    pub fn protect_targets(&self, mut found: Vec<Link>) -> anyhow::Result<()> {
+    ///
+    /// `counts` is asked about each link that is not known yet, with no lock held.
+    pub fn protect_targets(&self, mut found: Vec<Link>, counts: impl Fn(&Link) -> bool) -> anyhow::Result<()> {
+        {
+            let links = self.links.lock();
+            let known: FxHashSet<&Link> = links.iter().collect();
+            found.retain(|link| !known.contains(link));
+        }
+        found.retain(counts);
         let mut links = self.links.lock();
-        let known: FxHashSet<&Link> = links.iter().collect();
-        found.retain(|link| !known.contains(link));
         let is_needed: bool = found.iter().any(|link| self.files.is_open_behind(link));
         links.extend(found);
         if is_needed { self.publish(Policy::clone(self), &links) } else { Ok(()) }

@@ -18,6 +18,7 @@ pub mod held;
 mod inode_swap;
 pub mod late_exec;
 pub mod limits;
+pub mod link_search;
 pub mod listeners;
 pub mod pause;
 mod redirection;

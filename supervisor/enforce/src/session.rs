@@ -18,6 +18,7 @@ use crate::confine::kernel::Kernel;
 use crate::debuggers::Orders;
 use crate::gate::{self, Approver, AuditOnly, Explanations, Failures, Gate, Log};
 use crate::limits::Limits;
+use crate::link_search::LinkSearch;
 use crate::listeners::Listeners;
 use crate::pause::Pause;
 use crate::tasks::{Caller, Tasks};
@@ -33,6 +34,7 @@ pub struct Session {
     pub kernel: Kernel,
     pub filter: Filter,
     pub policy: CurrentPolicy,
+    pub link_search: LinkSearch,
     pub limits: Limits,
     pub audit_only: AuditOnly,
     pub trail: Trail,

@@ -417,11 +417,6 @@ fn add_flags(profile: &mut Profile, options: &Options, current_directory: &Path)
     network.udp |= options.allow_udp;
     network.asks |= options.ask_hosts;
     network.sockets.extend(options.allow_socket.iter().map(|name| socket(paths::bytes(name), current_directory)));
-    // A leak checker needs `ptrace`, which only x86-64 sessions have. Without this, it would fail every run.
-    for name in ["ASAN_OPTIONS", "LSAN_OPTIONS"].into_iter().filter(|_| !cfg!(target_arch = "x86_64")) {
-        let given: String = std::env::var(name).unwrap_or_default();
-        profile.set.insert(name.into(), format!("detect_leaks=0:{given}").into());
-    }
     profile.pass.extend(options.reveal.iter().map(|name| WildMatch::new(name)));
     for variable in &options.env {
         ensure!(!variable.is_empty() && !variable.starts_with('='), "--env needs the name of a variable");

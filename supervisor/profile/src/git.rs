@@ -38,13 +38,33 @@ pub struct Settings {
     /// The start of a URL, and what git puts in its place.
     pub(super) rewrites: Vec<(String, String)>,
     pub(super) signs: bool,
+    destinations: BTreeSet<String>,
+}
+
+/// A branch can have a URL in place of a remote's name.
+fn is_destination(key: &str, value: &str) -> bool {
+    let names_remote: bool = key == "remote.pushdefault" || key.starts_with("branch.") && key.ends_with("remote");
+    key.starts_with("remote.") && key.ends_with("url") || names_remote && value.contains([':', '/'])
 }
 
 impl Settings {
+    /// The settings of the repository that now name a URL to push to which no remote had at the start.
+    pub fn new_destinations(&self) -> Vec<String> {
+        let files =
+            self.directories.iter().flat_map(|[own, common]| [common.join("config"), own.join("config.worktree")]);
+        let contents = files.filter_map(|file| files::read_small(&file, MAX_TOTAL_SIZE).ok());
+        let describe = |(key, value): git_config::Setting| {
+            let (key, value) = (key.to_str_lossy(), value?.to_str_lossy().into_owned());
+            (is_destination(&key, &value) && !self.destinations.contains(&value)).then(|| format!("{key} = {value}"))
+        };
+        contents.flat_map(|content| git_config::parse(&content).unwrap_or_default()).filter_map(describe).collect()
+    }
+
     fn note(&mut self, key: &str, value: &str) {
         let between =
             |start: &str, ends: [&str; 2]| ends.iter().find_map(|end| key.strip_prefix(start)?.strip_suffix(end));
         self.urls.extend(between("remote.", [".url", ".pushurl"]).map(|_| value.to_owned()));
+        self.destinations.extend(is_destination(key, value).then(|| value.to_owned()));
         self.rewrites
             .extend(between("url.", [".insteadof", ".pushinsteadof"]).map(|base| (value.to_owned(), base.to_owned())));
         self.emails.extend(["user.email", "committer.email"].contains(&key).then(|| value.to_owned()));

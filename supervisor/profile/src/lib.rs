@@ -239,9 +239,12 @@ impl Profile {
     }
 
     /// Also protects the targets of the links deep in the workspace, for which a session searches in the background.
-    pub fn with_all_links(mut self) -> Self {
-        links::Found::in_workspace(&self.policy).protect(&mut self.policy.files);
-        self
+    pub fn with_all_links(mut self) -> anyhow::Result<Self> {
+        let mut walk: links::Walk<'_> = links::Walk::new(&self.policy, true);
+        let output: Vec<PathBuf> = walk.sources();
+        walk.output(&output);
+        walk.failure.map_or(Ok(walk.found), Err).map_err(anyhow::Error::msg)?.protect(&mut self.policy.files);
+        Ok(self)
     }
 
     pub fn load(options: &Options, setting: &Setting<'_>) -> anyhow::Result<Self> {

@@ -5,7 +5,10 @@ use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use base::{files, paths};
+use base::{files, paths, text};
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use nix::sys::stat::Mode;
 use policy::Policy;
 use policy::files::{FilePolicy, Link, is_kernels};
 
@@ -78,33 +81,6 @@ impl Found {
         self.links.iter().for_each(|link| policy.protect_target(link));
     }
 
-    /// Searches the workspace for the protected names that rules match at any depth. Build output and installed packages
-    /// are left out.
-    pub fn in_workspace(Policy { files: policy, deletion, .. }: &Policy) -> Self {
-        let mut found: Self = Self::default();
-        let is_output = |path: &Path| {
-            policy.unsearched.iter().any(|name| paths::name(path) == name.as_bytes())
-                || policy.origin.is_none() && deletion.disposable.contains(path)
-        };
-        // Of a git directory, only these lead to hooks.
-        let is_gits = |path: &Path| {
-            let is_inside: bool = path.parent().is_some_and(|above| paths::git_directory_of(above) == Some(above));
-            is_inside && !["hooks", "modules"].iter().any(|name| path.ends_with(name))
-        };
-        files::search(&policy.workspace, |entry| {
-            let path: &Path = &entry.path;
-            let real: Option<PathBuf> = match entry.is_symlink {
-                true if policy.protects(path) => found.add(policy, path, None).map(|link| link.real.clone()),
-                _ if !entry.is_dir || is_output(path) || is_gits(path) => None,
-                _ if path.ends_with(".git") || !is_searched(policy, path) => return true,
-                _ => Some(path.to_owned()),
-            };
-            real.into_iter().for_each(|real| found.search(policy, path, real));
-            false
-        });
-        found
-    }
-
     /// Searches the paths that rules name in full.
     pub fn at_fixed_paths(policy: &FilePolicy) -> Self {
         let mut found: Self = Self::default();
@@ -122,6 +98,81 @@ impl Found {
             found.directories.extend(around.map(Path::to_owned));
         }
         found
+    }
+}
+
+/// A search of the workspace for the protected names that rules match at any depth. Installed packages, which the rules
+/// exempt, are left out.
+pub struct Walk<'a> {
+    policy: &'a Policy,
+    /// Whether a directory of the user's that lacks the right to list it gets that right for a moment.
+    opens_closed: bool,
+    pub found: Found,
+    /// Why a directory could not be searched.
+    pub failure: Option<String>,
+}
+
+impl<'a> Walk<'a> {
+    pub fn new(policy: &'a Policy, opens_closed: bool) -> Self {
+        Self { policy, opens_closed, found: Found::default(), failure: None }
+    }
+
+    /// Searches all but the build output, and returns the directories of that.
+    pub fn sources(&mut self) -> Vec<PathBuf> {
+        let mut output: Vec<PathBuf> = Vec::new();
+        self.below(&self.policy.files.workspace, Some(&mut output));
+        output
+    }
+
+    pub fn output(&mut self, directories: &[PathBuf]) {
+        directories.iter().for_each(|directory| self.below(directory, None));
+    }
+
+    fn below(&mut self, root: &Path, mut output: Option<&mut Vec<PathBuf>>) {
+        let Policy { files: policy, deletion, .. } = self.policy;
+        let is_installed = |path: &Path| policy.unsearched.iter().any(|name| paths::name(path) == name.as_bytes());
+        // Of a git directory, only these lead to hooks.
+        let is_gits = |path: &Path| {
+            let is_inside: bool = path.parent().is_some_and(|above| paths::git_directory_of(above) == Some(above));
+            is_inside && !["hooks", "modules"].iter().any(|name| path.ends_with(name))
+        };
+        let is_output = |path: &Path| policy.origin.is_none() && deletion.disposable.contains(path);
+        let unlisted: Vec<(PathBuf, Errno)> = files::search(root, |entry| {
+            let path: &Path = &entry.path;
+            let real: Option<PathBuf> = match entry.is_symlink {
+                true if policy.protects(path) => self.found.add(policy, path, None).map(|link| link.real.clone()),
+                _ if !entry.is_dir || is_installed(path) || is_gits(path) => None,
+                _ if !path.ends_with(".git") && is_searched(policy, path) => Some(path.to_owned()),
+                _ => return output.as_mut().filter(|_| is_output(path)).map(|all| all.push(path.to_owned())).is_none(),
+            };
+            real.into_iter().for_each(|real| self.found.search(policy, path, real));
+            false
+        });
+        for (directory, errno) in unlisted {
+            let errno: Option<Errno> = match errno {
+                // It is gone, no program can reach a link in it by its path, or it is a mount whose server has ended.
+                Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP | Errno::ENAMETOOLONG | Errno::ENOTCONN => None,
+                Errno::EACCES if self.opens_closed => self.below_closed(&directory).err(),
+                Errno::EACCES => None,
+                _ => Some(errno),
+            };
+            if let Some(errno) = errno {
+                self.failure = Some(format!("cannot search {} for symlinks: {}", text::path(&directory), errno.desc()));
+            }
+        }
+    }
+
+    /// A session could hide a link from the next one by taking a right from its directory. If we cannot give the right back,
+    /// the directory is another user's, and no session has done that.
+    fn below_closed(&mut self, directory: &Path) -> nix::Result<()> {
+        let flags: OFlag = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+        let Ok(handle) = nix::fcntl::open(directory, flags, Mode::empty()) else { return Ok(()) };
+        let mode: u32 = sys::fs::stat(&handle)?.permissions();
+        if mode & 0o500 == 0o500 || sys::fs::set_mode(&handle, mode | 0o500).is_err() {
+            return Ok(());
+        }
+        self.below(directory, None);
+        sys::fs::set_mode(&handle, mode)
     }
 }
 

@@ -90,7 +90,7 @@ impl Check {
     /// The status is 0 for allow, 1 for block and 2 for review.
     pub fn run(&self, places: &Places) -> anyhow::Result<u8> {
         let mut loaded = self.policy.load(places)?;
-        loaded.profile = loaded.profile.with_all_links();
+        loaded.profile = loaded.profile.with_all_links()?;
         let parsers = ParserPool::new(Some(&loaded.profile.policy.files.workspace))?;
         let checker = Checker::new(&loaded.profile.policy, &parsers, &loaded.current_directory);
         let at_home =

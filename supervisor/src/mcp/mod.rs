@@ -131,7 +131,7 @@ fn run_session(plan: Plan<'_>) -> anyhow::Result<u8> {
     let mut options: Options = Options { server_id: Some(digest(&plan.identity())), ..given.options.clone() };
     options.allow_host.extend(plan.remote.map(|(endpoint, _)| endpoint.hosts.clone()));
     let profile: Arc<Profile> =
-        Arc::new(Profile::without_session(&options, given.places, given.workspace, None)?.with_all_links());
+        Arc::new(Profile::without_session(&options, given.places, given.workspace, None)?.with_all_links()?);
     let mut secrets: Vec<Secret> = Vec::new();
     let command: Vec<OsString> = match plan.remote {
         Some((endpoint, headers)) => endpoint.command(headers, Some(&mut secrets))?,

@@ -8,10 +8,12 @@ use std::time::{Duration, Instant};
 use base::logging::LogError;
 use enforce::Session;
 use enforce::broker::Broker;
+use enforce::link_search::Part;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, InotifyEvent, WatchDescriptor};
+use policy::Policy;
 use policy::files::{FilePolicy, Link};
-use profile::links::{self, Found};
+use profile::links::{self, Found, Walk};
 use rustc_hash::FxHashMap;
 
 /// The start has just searched the fixed paths, and a short session is over by then.
@@ -65,29 +67,53 @@ impl Watches {
     }
 }
 
-fn protect(session: &Session, broker: &Broker, mut links: Vec<Link>) {
+fn protect(session: &Session, broker: &Broker, links: Vec<Link>) {
     // The session's own links were judged when it made them. With those it could close any file to itself.
-    links.retain(|link| {
+    let is_from_outside = |link: &Link| {
         let own: PathBuf = base::files::real_but_last(&link.name);
         let named: Option<&PathBuf> = link.on_the_way.iter().find(|it| **it == own).or(link.on_the_way.first());
         !named.is_some_and(|named| broker.has_made(named))
-    });
-    if let Err(error) = session.policy.protect_targets(links) {
+    };
+    if let Err(error) = session.policy.protect_targets(links, is_from_outside) {
         enforce::abort(&format!("cannot protect the target of a new symlink: {error}"));
     }
 }
 
-/// Returns when the next search is due.
-fn search_workspace(session: &Session, broker: &Broker) -> Instant {
-    let started: Instant = Instant::now();
-    protect(session, broker, Found::in_workspace(session.policy.first()).links);
-    Instant::now() + PAUSE.max(PAUSE_FACTOR * started.elapsed())
+/// The searches of the workspace. Its build output has a time of its own, so that its size does not delay the other search.
+struct Searches {
+    /// The directories of build output that the last search of the sources passed.
+    output: Vec<PathBuf>,
+    due: [Instant; 2],
+}
+
+impl Searches {
+    fn run_due(&mut self, session: &Session, broker: &Broker) {
+        let policy: &Policy = session.policy.first();
+        for (part, due) in [Part::Sources, Part::Output].into_iter().zip(&mut self.due) {
+            let (started, is_first) = (Instant::now(), !session.link_search.has_covered(part));
+            if started < *due {
+                continue;
+            }
+            // Until the first search has ended, the session changes no mode.
+            let mut walk: Walk<'_> = Walk::new(policy, is_first);
+            match part {
+                Part::Sources => self.output = walk.sources(),
+                Part::Output => walk.output(&self.output),
+            }
+            if let Some(error) = walk.failure.filter(|_| is_first) {
+                enforce::abort(&error);
+            }
+            protect(session, broker, walk.found.links);
+            is_first.then(|| session.link_search.finish(part));
+            *due = Instant::now() + PAUSE.max(PAUSE_FACTOR * started.elapsed());
+        }
+    }
 }
 
 /// Runs until the process ends. Call it outside Landlock.
 pub fn follow(session: &Session, broker: &Broker) {
-    let mut next: Instant = search_workspace(session, broker);
-    session.policy.end_first_search();
+    let mut searches = Searches { output: Vec::new(), due: [Instant::now(); 2] };
+    searches.run_due(session, broker);
     std::thread::sleep(FIRST_SEARCH);
     let inotify: Option<Inotify> = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC).ok();
     let mut watches = Watches { inotify, directories: FxHashMap::default() };
@@ -108,10 +134,8 @@ pub fn follow(session: &Session, broker: &Broker) {
         let is_complete: bool = watches.directories.len() == directories.len();
         let is_due = || !is_complete && started.elapsed() > PAUSE_FACTOR * duration;
         loop {
-            let has_news: bool = watches.wait(policy, next);
-            if Instant::now() >= next {
-                next = search_workspace(session, broker);
-            }
+            let has_news: bool = watches.wait(policy, searches.due[0].min(searches.due[1]));
+            searches.run_due(session, broker);
             if has_news || is_due() {
                 break;
             }

@@ -115,7 +115,7 @@ pub fn run(request: &Request<'_>, words: &[OsString], reporter: &mut Reporter) -
         return reporter.write().map(|()| 127);
     };
     let (resources, Ending { canary, status, exec_error, broker }) = supervise(request, Some(command))?;
-    let Resources { session, directory, parsers, store, notable, temp, .. } = resources;
+    let Resources { session, directory, parsers, store, notable, git, temp, .. } = resources;
     let mut failure: Option<u8> = exec_error.map(|error| {
         complain(format!("cannot run {name}: {}", error.desc()));
         if error == Errno::ENOENT { 127 } else { 126 }
@@ -142,7 +142,7 @@ pub fn run(request: &Request<'_>, words: &[OsString], reporter: &mut Reporter) -
     let report = &reporter.report;
     record::end(&session, if written.is_ok() { status } else { FAILED }, report.outcome);
     let is_quiet = request.flags.quiet && exec_error.is_none();
-    summary::print(&session, &directory, changes, &notable, is_quiet);
+    summary::print(&session, &directory, changes, (&notable, &git), is_quiet);
     session.run_limits.rollout.print_summary(&session.audit_only, is_quiet);
     if let (Outcome::Timeout, Some(timeout)) = (report.outcome, session.run_limits.deadline.timeout) {
         say(&format!("the session timed out after {}", humantime::format_duration(timeout)));

@@ -4,10 +4,11 @@ use std::path::{Path, PathBuf};
 
 use base::paths::git_directory_of;
 use base::state::SessionDir;
-use base::text;
 use base::text::{more, say};
+use base::{paths, text};
 use enforce::held::HeldStore;
 use policy::path_set::PathSet;
+use profile::git;
 use store::{Change, Kind};
 use trail::Entry;
 
@@ -22,7 +23,7 @@ pub fn print(
     session: &LiveSession,
     directory: &SessionDir,
     changes: anyhow::Result<Vec<Change>>,
-    notable: &PathSet,
+    (notable, git): (&PathSet, &git::Settings),
     quiet: bool,
 ) {
     if let Some(error) = session.trail.failure() {
@@ -34,7 +35,16 @@ pub fn print(
     let held: Option<Vec<String>> = held(directory, &session.trail.refusals());
     let mut refusals: Vec<(Entry, usize)> = session.trail.refusals();
     refusals.retain(|(entry, _)| !entry.is_held());
-    let mut changed: Option<Vec<String>> = changed(&changes.unwrap_or_default(), workspace, notable);
+    let changes: Vec<Change> = changes.unwrap_or_default();
+    let mut changed: Option<Vec<String>> = changed(&changes, workspace, notable);
+    // `diff` leaves git's own files out, and the user's next push may go there.
+    let is_config = |it: &Change| git_directory_of(&it.path).is_some() && paths::name(&it.path).starts_with(b"config");
+    if let Some(lines) = changed.as_mut().filter(|_| changes.iter().any(is_config)) {
+        let all: Vec<String> = git.new_destinations();
+        let shown = all.iter().take(SHOWN_CHANGES).map(|it| text::shorten(&text::escape(it.as_bytes()), 200));
+        lines.extend(shown.map(|it| format!("  {it}  (a push can go there: check it)")));
+        lines.extend(more(all.len(), SHOWN_CHANGES, "  "));
+    }
     if let Some(lines) = changed.as_mut().filter(|_| session.trail.has_pushed()) {
         lines[0] += "; what was pushed stays on the remote";
     }

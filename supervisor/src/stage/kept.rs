@@ -33,7 +33,7 @@ fn load(places: &Places, workspace: &Path, recipe: &SessionFlags, read: &[PathBu
     let program: Option<&Path> = recipe.program.as_ref().map(Path::new);
     let (profile, shield) = (recipe.profile.clone(), recipe.shields.clone());
     let options = Options { profile, shield, read: read.to_vec(), ..Options::default() };
-    Profile::without_session(&options, places, workspace, program).map(Profile::with_all_links).map(Arc::new)
+    Profile::without_session(&options, places, workspace, program).and_then(Profile::with_all_links).map(Arc::new)
 }
 
 fn recipe_of(request: &Request<'_>, name: &OsString) -> anyhow::Result<SessionFlags> {

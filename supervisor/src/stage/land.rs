@@ -18,7 +18,7 @@ use policy::rule::Remedy;
 use policy::{Rule, Verdict, landing};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde_json::json;
-use sys::fs::{self, Stat};
+use sys::fs::Stat;
 use trail::{Entry, Trail};
 
 use super::apply_log::ApplyLog;
@@ -276,16 +276,10 @@ impl Applier<'_> {
         apply_log.change(real, path, fingerprint == Fingerprint::Absent, || {
             // A directory's timestamps change with its contents, so only its inode is compared.
             let brief = |stat: Stat| (stat.id, stat.is_file().then_some((stat.size, stat.modified, stat.changed)));
-            let now: Option<(OwnedFd, Stat)> = real.find(path)?;
-            if now.as_ref().map(|(_, stat)| brief(*stat)) != seen.map(brief) {
+            if real.find(path)?.map(|(_, stat)| brief(stat)) != seen.map(brief) {
                 return Err(io::Error::other(CHANGED_MEANWHILE));
             }
-            // What that process wrote later would go to a file with no name.
-            if let Some((handle, stat)) = now.filter(|(_, stat)| stat.is_file())
-                && self.writers.exist(&real.absolute(path), fs::open_own(&handle, &stat).ok())
-            {
-                return Err(io::Error::other("a running process has it open for writing"));
-            }
+            real.require_no_writer(path, &self.writers)?;
             let was_directory: bool = change.old.real == Fingerprint::Directory;
             if seen.is_some() && (was_directory || draft.is_none()) && !real.remove(path, was_directory)? {
                 return Err(io::ErrorKind::DirectoryNotEmpty.into());

@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use base::draft::Draft;
 use base::random::copy_name;
-use base::{files, paths};
+use base::{files, paths, proc};
 use nix::dir::Dir;
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, OFlag, readlinkat};
@@ -82,6 +82,16 @@ impl Side {
     /// A handle on `path` itself. `None` if it is missing, or lies behind a symlink.
     pub fn find(&self, path: &Path) -> nix::Result<Option<(OwnedFd, Stat)>> {
         files::find(&self.handle, path)
+    }
+
+    /// Call it before a file is replaced. What its writer wrote later would go to a file with no name.
+    pub fn require_no_writer(&self, path: &Path, writers: &proc::Writers) -> io::Result<()> {
+        let file: Option<(OwnedFd, Stat)> = self.find(path)?.filter(|(_, stat)| stat.is_file());
+        match file.is_some_and(|(handle, stat)| writers.exist(&self.absolute(path), fs::open_own(&handle, &stat).ok()))
+        {
+            true => Err(io::Error::other("a running process has it open for writing")),
+            false => Ok(()),
+        }
     }
 
     /// What is at `path` now. The content of a file of at most `limit` bytes comes with it, from the same reading.

@@ -368,6 +368,30 @@ fn a_link_that_the_user_makes_in_mid_session_protects_its_target() {
 }
 
 #[test]
+fn a_link_in_build_output_or_in_a_closed_directory_protects_its_target() {
+    for (directory, mode) in [("build/site", "755"), ("tmp", "755"), ("web", "311"), ("web", "0"), ("dist/a", "0")] {
+        let setup = format!(
+            "echo old > script; mkdir -p {directory}/app/.vscode; ln -s $PWD/script {directory}/app/.vscode/tasks.json
+            chmod {mode} {directory}"
+        );
+        let check = format!("test $(stat -c %a {directory}) = {mode} && grep -q new script");
+        holds(&setup, "echo new > script", &check);
+    }
+}
+
+#[test]
+fn a_held_change_does_not_replace_a_file_that_is_being_written() {
+    each_user(|scene| {
+        scene.plain("git init -q; echo old > .git/hooks/pre-commit").ok();
+        scene.supervised(&[], "echo new > .git/hooks/pre-commit").ok().says("held back");
+        scene.plain("exec 3>> .git/hooks/pre-commit; supervise apply 3>&-").exits(1).says("open for writing");
+        assert_eq!(scene.read(".git/hooks/pre-commit"), "old\n");
+        scene.cli(&["apply"]).ok();
+        assert_eq!(scene.read(".git/hooks/pre-commit"), "new\n");
+    });
+}
+
+#[test]
 fn a_link_with_the_name_of_a_settings_file_does_not_open_a_hook() {
     let setup = "git init -q; mkdir .vscode; echo {} > .git/hooks/pre-commit
         ln -s ../.git/hooks/pre-commit .vscode/settings.json; ln -s .git/hooks/pre-commit opencode.json";

@@ -43,6 +43,7 @@ use wait::Wait;
 use crate::confine::filter::{self, Entry};
 use crate::confine::table::Treatment;
 use crate::gate::Permit;
+use crate::link_search::Part;
 use crate::{Session, abort};
 
 static UNLISTED: Rule =
@@ -192,7 +193,7 @@ impl Broker {
         self.files.settle_drafts();
         self.files.settle_checkouts(call)?;
         match request {
-            Request::File(request) if self.awaits_links(request) => Err(Stop::Wait(wait::Wait::Links)),
+            Request::File(request) if self.awaits_links(request) => Err(Stop::Wait(wait::Wait::Links(Part::Sources))),
             Request::File(request) => self.files.handle(call, request),
             Request::Exec(request) => self.execs.handle(call, request),
             Request::Socket(request) => self.sockets.handle(call, request),
@@ -205,7 +206,7 @@ impl Broker {
 
     /// The canary and the loading of a program go ahead, so that a start does not take longer in a large workspace.
     fn awaits_links(&self, request: &FileRequest) -> bool {
-        self.session.policy.awaits_links()
+        !self.session.link_search.has_covered(Part::Sources)
             && self.session.canary_events.lock().is_none()
             && !request.loads_software(&self.session.policy.files)
     }

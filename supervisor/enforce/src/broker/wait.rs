@@ -15,6 +15,7 @@ use sys::process;
 use super::call::Call;
 use super::{Job, Reply};
 use crate::gate::Waiter;
+use crate::link_search::Part;
 
 const TICK: Duration = Duration::from_millis(20);
 /// For how many ticks a signal to the whole process may stay pending before this thread is taken to be its receiver.
@@ -25,8 +26,8 @@ pub enum Wait {
     Answer(Waiter),
     /// The parser process has not answered yet.
     Parser,
-    /// The workspace has not been searched for symlinks yet.
-    Links,
+    /// This part of the workspace has not been searched for symlinks yet.
+    Links(Part),
     /// Slow work that ends by itself, such as a large copy or a search for hard links.
     Work(Box<dyn FnOnce()>),
 }
@@ -51,7 +52,7 @@ impl Wait {
                 // the call forever.
                 until(call, || call.inspection.wait(TICK), false)?;
             }
-            Self::Links => until(call, || call.session.policy.wait_for_links(), false)?,
+            Self::Links(part) => until(call, || call.session.link_search.wait_for(part), false)?,
             Self::Work(work) => tracing::debug_span!("wait", reason = "work").in_scope(work),
         }
         Ok(())

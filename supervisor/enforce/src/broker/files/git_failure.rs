@@ -60,17 +60,19 @@ impl Files {
             return Ok(());
         }
         self.lock_changes(call);
-        self.prepend_block(call, &path).or_else(|_| self.spoil_first_step(&path))
+        self.prepend_block(call, &path).or_else(|_| self.spoil_first_step(call, &path))
     }
 
     /// For when no new list can be made, as on a full disk. Git has just written this one in the session, so nothing of the
     /// user's changes, and the write takes no room.
-    fn spoil_first_step(&self, path: &Path) -> Outcome<()> {
+    fn spoil_first_step(&self, call: &Call<'_>, path: &Path) -> Outcome<()> {
         let node: Node = Node::at(path)?;
         if !node.stat.is_file() || node.stat.links != 1 || !self.origins.made(&node.stat) {
             return Err(Errno::EACCES.into());
         }
-        Ok(pwrite(fs::reopen(&node.handle, OFlag::O_WRONLY)?, b"STOP", 0).map(drop)?)
+        let permit: Permit = Self::announce(call, path, self.judge_file(call, &node, Access::ONLY_THE_NAME)?)?;
+        let spoil = move || pwrite(fs::reopen(&node.handle, OFlag::O_WRONLY)?, b"STOP", 0).map(drop);
+        Ok(self.perform(&permit, &[path], spoil)?)
     }
 
     fn prepend_block(&self, call: &Call<'_>, path: &Path) -> Outcome<()> {

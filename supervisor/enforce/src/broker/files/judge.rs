@@ -16,9 +16,11 @@ use super::Files;
 use super::git_failure::note_refusal;
 use crate::broker::call::Call;
 use crate::broker::resolve::Node;
-use crate::broker::{Outcome, errno_of};
+use crate::broker::wait::Wait;
+use crate::broker::{Outcome, Stop, errno_of};
 use crate::gate::{Facts, Permit, Provenance};
 use crate::late_exec;
+use crate::link_search::Part;
 use crate::tasks::Caller;
 use crate::vault::Vault;
 
@@ -151,6 +153,11 @@ impl Files {
     ) -> Outcome<Judged<'s>> {
         let is_read: bool = matches!(access, Access::Read);
         if !is_read {
+            let is_scratch =
+                || call.session.policy.files.state.contains(path) || path == call.session.policy.files.canary;
+            if !call.session.link_search.has_covered(Part::Output) && !is_scratch() {
+                return Err(Stop::Wait(Wait::Links(Part::Output)));
+            }
             self.changes.require_unreserved(call, path)?;
         }
         if !is_read && node.is_none() {

@@ -245,6 +245,10 @@ impl Files {
             None => !rebuildable.old.contains(path),
         };
         if !is_new && base::paths::git_directory_of(root).is_none() && !rebuildable.changed.contains(root) {
+            // What git tracks is source, whatever its directory is called.
+            if call.inspector().tracks(root) != Ok(false) {
+                return Ok(Some(path.into()));
+            }
             transaction.note_unsaved(root).map_err(|error| unrecorded(call, path, &error))?;
             rebuildable.changed.insert(root.to_owned());
         }

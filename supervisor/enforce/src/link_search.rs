@@ -1,0 +1,49 @@
+//! How far the first search of the workspace for symlinks has got. A verdict on a file waits for it, since the file may be
+//! the target of a link with a protected name.
+
+use std::sync::Once;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::{Duration, Instant};
+
+/// A call that has waited this long tells the user why.
+const LONG_SEARCH: Duration = Duration::from_secs(3);
+
+/// The parts of the workspace, in the order in which they are searched.
+#[derive(Clone, Copy)]
+pub enum Part {
+    Sources = 1,
+    /// The directories in `deletion.disposable`, which can be large. Only a change waits for them.
+    Output = 2,
+}
+
+pub struct LinkSearch {
+    started: Instant,
+    done: AtomicU8,
+    explanation: Once,
+}
+
+impl Default for LinkSearch {
+    fn default() -> Self {
+        Self { started: Instant::now(), done: AtomicU8::new(0), explanation: Once::new() }
+    }
+}
+
+impl LinkSearch {
+    pub fn has_covered(&self, part: Part) -> bool {
+        self.done.load(Ordering::Acquire) >= part as u8
+    }
+
+    pub fn finish(&self, part: Part) {
+        self.done.store(part as u8, Ordering::Release);
+    }
+
+    /// Waits a moment, and returns whether the search has covered `part`.
+    pub fn wait_for(&self, part: Part) -> bool {
+        let age: Duration = self.started.elapsed();
+        if age > LONG_SEARCH {
+            self.explanation.call_once(|| base::text::say("still searching the workspace for symlinks"));
+        }
+        std::thread::sleep((age / 20).clamp(Duration::from_micros(200), Duration::from_millis(20)));
+        self.has_covered(part)
+    }
+}
