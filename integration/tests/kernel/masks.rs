@@ -367,3 +367,42 @@ fn a_login_that_the_agent_stores_in_a_session_is_masked_from_then_on() {
         assert!(scene.read("../.claude/.credentials.json").contains(SECRET));
     });
 }
+
+#[test]
+fn git_gets_a_file_of_mere_doubts_after_a_question_and_one_with_a_secret_never() {
+    guard("git-unmasked", "git init -q; echo '# shellcheck disable=SC1091' > .envrc", "git add -A");
+    guard("envrc-secrets", "git init -q; echo 'export A=xyzzy A_KEY=a1' > .envrc", "git add -A");
+    each_user(|scene| {
+        let (old, new) = ("use flake\n", "use flake\nexport RUST_LOG=info,xyzzy=warn\n");
+        scene.write(".envrc", old);
+        scene.plain("git init -q; git add .; git commit -qm a").ok();
+        scene.write(".envrc", new);
+        let session = scene.attended(&mut scene.session(&[], "cat .envrc; git commit -qam b"));
+        let question = scene.question();
+        assert!(question.to_string().contains("RUST_LOG in line 2"), "{question}");
+        scene.cli(&["approve", question["id"].as_str().unwrap(), "--session"]).ok();
+        session.finish().ok().says("RUST_LOG=supervise-masked-");
+        scene.plain("git show HEAD:.envrc; git status -s").ok().prints(new);
+    });
+}
+
+#[test]
+fn a_token_that_the_session_writes_again_stays_with_its_own_remote() {
+    each_user(|scene| {
+        let add = |name: &str, token: &str| format!("git remote add {name} https://me:{token}@h.example/{name}\n");
+        scene.plain(&["git init -q\n", &add("a", "First1"), &add("b", "Second2")].concat()).ok();
+        scene.supervised(&[], &add("c", "First1")).ok();
+        let expected = "https://me:First1@h.example/a\nhttps://me:Second2@h.example/b\nhttps://me:First1@h.example/c\n";
+        scene.plain("for name in a b c; do git config remote.$name.url; done").ok().prints(expected);
+    });
+}
+
+#[test]
+fn a_masked_comment_cannot_be_uncovered_beside_a_decoy() {
+    each_user(|scene| {
+        scene.write(".mcp.json", "// old login sesame\n{}\n");
+        let script = "sed 's/old login //; 1a// zq7x9kkk' .mcp.json > new; mv new .mcp.json || true; cat .mcp.json";
+        assert!(!scene.supervised(&[], script).ok().stdout.contains("sesame"));
+        scene.plain(script).ok().says("sesame");
+    });
+}

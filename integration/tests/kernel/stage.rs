@@ -176,6 +176,20 @@ fn a_file_that_the_user_changed_meanwhile_is_a_conflict() {
 }
 
 #[test]
+fn the_writer_of_another_users_file_is_found_with_no_lease() {
+    if !privileged("to give a file away") {
+        return;
+    }
+    let scene = Scene::new(users()[0]);
+    scene.plain(PROJECT).ok();
+    scene.plain("chmod 666 b").ok();
+    std::os::unix::fs::chown(scene.work.join("b"), Some(0), Some(0)).unwrap();
+    staged(&scene, "echo agent > b").ok();
+    scene.plain("exec 3>> b; supervise apply 3>&-; exit $?").exits(1).says("open for writing");
+    assert_eq!(apply(&scene, &[], 0), ["b landed"]);
+}
+
+#[test]
 fn a_file_that_the_user_has_open_for_writing_is_a_conflict() {
     each_user(|scene| {
         scene.plain(PROJECT).ok();

@@ -20,10 +20,12 @@ fn a_clean_session_prints_one_line_or_none() {
 fn a_new_place_to_push_to_is_named() {
     each_user(|scene| {
         scene.plain("git init -q; git remote add origin https://a.example/r").ok();
-        let renamed = scene.supervised(&[], "git remote rename origin up; git config branch.main.remote up").ok();
-        assert!(!renamed.stderr.contains("a push"), "{renamed}");
-        let change = "git remote set-url up https://b.example/r; git config remote.pushDefault c.example:r";
-        let ran = scene.supervised(&[], change).ok().says("remote.up.url = https://b.example/r  (a push can go there");
+        let tracked = scene.supervised(&[], "git config branch.main.remote origin").ok();
+        assert!(!tracked.stderr.contains("a push"), "{tracked}");
+        let change =
+            "git remote set-url origin https://me:a/b@b.example/r?t=c; git config remote.pushDefault c.example:r";
+        let ran =
+            scene.supervised(&[], change).ok().says("remote.origin.url = https://b.example/r  (a push can go there");
         ran.says("remote.pushdefault = c.example:r");
     });
 }

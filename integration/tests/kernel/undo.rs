@@ -159,6 +159,18 @@ fn granted_paths_are_covered_and_rebuildable_folders_are_not() {
 }
 
 #[test]
+fn build_output_that_undo_removes_is_not_said_to_stay() {
+    each_user(|scene| {
+        scene.plain("touch Cargo.toml").ok();
+        scene
+            .supervised(&[], "mkdir targetAbc; touch targetAbc/CACHEDIR.TAG; mv targetAbc target; touch target/a")
+            .ok();
+        let ran = scene.cli(&["undo"]).ok();
+        assert!(!scene.has("target") && !ran.stderr.contains("stay"), "{ran}");
+    });
+}
+
+#[test]
 fn a_rebuildable_directory_that_git_tracks_is_saved() {
     for change in
         ["echo new > action/node_modules/a", "cd action; rm node_modules/a; rmdir node_modules; mkdir node_modules"]

@@ -18,44 +18,39 @@ use super::dial::Failure;
 
 /// On a WebSocket, a message may end in what looks like the start of a secret. It is held back for this long.
 const LULL: Duration = Duration::from_millis(200);
-/// A shorter secret could be a part of any word, so it is overwritten only where it stands alone.
+/// A shorter secret could be a part of any word, so it is overwritten only where a word ends with it.
 const SHORTEST_INSIDE_WORD: usize = 6;
-/// A common word that is shorter than this is a dummy key, as local models take one.
-const SHORTEST_PHRASE: usize = 12;
+const SHORTEST_IN_ERROR: usize = 3;
 
 /// Overwrites secrets in a stream with asterisks, which preserves its length. It holds back only bytes that may be the
 /// start of one.
 #[derive(Clone, Default)]
 pub struct Echoes {
     secrets: Vec<Vec<u8>>,
+    /// Overwriting a key such as `test` would garble good answers, so that is done only in errors.
+    dummies: Vec<Vec<u8>>,
     held: Vec<u8>,
-    /// The byte before those that are held is a letter or a digit.
-    is_in_word: bool,
 }
 
 impl Echoes {
-    /// A dummy is left alone. Overwriting `test` would garble every answer, and the gaps would give the word away.
     pub fn add(&mut self, secret: &[u8]) {
-        let is_dummy: bool = secret.len() < SHORTEST_PHRASE && prose::kind_of(secret) == prose::Kind::Ordinary;
-        if secret.len() > 3 && !is_dummy && !self.secrets.iter().any(|known| known == secret) {
-            self.secrets.push(secret.to_vec());
+        let known: &mut Vec<Vec<u8>> = if prose::is_dummy(secret) { &mut self.dummies } else { &mut self.secrets };
+        if secret.len() >= SHORTEST_IN_ERROR && !known.iter().any(|known| known == secret) {
+            known.push(secret.to_vec());
         }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.secrets.is_empty()
+        self.secrets.is_empty() && self.dummies.is_empty()
     }
 
     pub fn overwrite(&self, text: &mut [u8]) {
-        self.overwrite_between(text, false, false);
+        self.overwrite_part(text, false);
     }
 
-    /// The flags say whether a word goes on before `text`, and whether one may go on after it.
-    fn overwrite_between(&self, text: &mut [u8], is_in_word: bool, may_go_on: bool) {
+    fn overwrite_part(&self, text: &mut [u8], may_go_on: bool) {
         let is_secret = |place: &Range<usize>| {
-            place.len() >= SHORTEST_INSIDE_WORD
-                || !text[..place.start].last().map_or(is_in_word, u8::is_ascii_alphanumeric)
-                    && !text.get(place.end).map_or(may_go_on, u8::is_ascii_alphanumeric)
+            place.len() >= SHORTEST_INSIDE_WORD || !text.get(place.end).map_or(may_go_on, u8::is_ascii_alphanumeric)
         };
         let found = self.secrets.iter().flat_map(|secret| text.find_iter(secret).map(|at| at..at + secret.len()));
         found.filter(is_secret).collect::<Vec<Range<usize>>>().into_iter().for_each(|place| text[place].fill(b'*'));
@@ -63,21 +58,23 @@ impl Echoes {
 
     fn next(&mut self, piece: &[u8]) -> Vec<u8> {
         let mut text: Vec<u8> = [&self.held, piece].concat();
-        self.overwrite_between(&mut text, self.is_in_word, true);
+        self.overwrite_part(&mut text, true);
         let started = |secret: &Vec<u8>| (1..=secret.len()).rev().find(|&length| text.ends_with(&secret[..length]));
         self.held = text.split_off(text.len() - self.secrets.iter().filter_map(started).max().unwrap_or(0));
-        self.is_in_word = text.last().map_or(self.is_in_word, u8::is_ascii_alphanumeric);
         text
     }
 
     /// What was held back, when nothing more follows.
     fn rest(&mut self) -> Vec<u8> {
         let mut text: Vec<u8> = std::mem::take(&mut self.held);
-        self.overwrite_between(&mut text, self.is_in_word, false);
+        self.overwrite(&mut text);
         text
     }
 
     pub fn clean(mut self, answer: Response<Incoming>) -> Result<Response<Body>, Failure> {
+        if answer.status().is_client_error() || answer.status().is_server_error() {
+            self.secrets.append(&mut self.dummies);
+        }
         if self.secrets.is_empty() {
             return Ok(answer.map(|body| body.map_err(io::Error::other).boxed()));
         }
@@ -135,8 +132,10 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(8);
         for (secret, answer, expected) in [
             ("abab-key", "ababab-key, abab-ke abab-key ab", "ab********, abab-ke ******** ab"),
-            ("k9Zq", "k9Zq ak9Zq k9Zqa \"k9Zq\" k9Z k9Zq", "**** ak9Zq k9Zqa \"****\" k9Z ****"),
+            ("k9Zq", "k9Zq ak9Zq k9Zqa \"k9Zq\" k9Z k9Zq", "**** a**** k9Zqa \"****\" k9Z ****"),
             ("sesame", "open sesame", "open ******"),
+            ("abc123", "key=abc123", "key=******"),
+            ("not-needed", "not-needed", "not-needed"),
             ("ollama", "import ollama", "import ollama"),
             ("x", "x = 1", "x = 1"),
         ] {

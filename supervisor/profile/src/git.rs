@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{bail, ensure};
 use base::repository::Layout;
+use base::secrets::values;
 use base::{files, paths, text};
 use bstr::ByteSlice;
 use policy::files::FilePolicy;
@@ -38,7 +39,14 @@ pub struct Settings {
     /// The start of a URL, and what git puts in its place.
     pub(super) rewrites: Vec<(String, String)>,
     pub(super) signs: bool,
-    destinations: BTreeSet<String>,
+    destinations: BTreeSet<(String, String)>,
+}
+
+/// `url` without its user, its password and its query, any of which may be a token.
+fn without_login(url: &str) -> String {
+    let Some(start) = url.find("://").map(|at| at + "://".len()) else { return url.to_owned() };
+    let rest: &str = &url[values::host_of_url(url.as_bytes(), start).start..];
+    [&url[..start], rest.split(['?', '#']).next().unwrap_or_default()].concat()
 }
 
 /// A branch can have a URL in place of a remote's name.
@@ -48,14 +56,15 @@ fn is_destination(key: &str, value: &str) -> bool {
 }
 
 impl Settings {
-    /// The settings of the repository that now name a URL to push to which no remote had at the start.
+    /// The repository's settings that name a URL to push to, and that are not as they were at the start.
     pub fn new_destinations(&self) -> Vec<String> {
         let files =
             self.directories.iter().flat_map(|[own, common]| [common.join("config"), own.join("config.worktree")]);
         let contents = files.filter_map(|file| files::read_small(&file, MAX_TOTAL_SIZE).ok());
         let describe = |(key, value): git_config::Setting| {
-            let (key, value) = (key.to_str_lossy(), value?.to_str_lossy().into_owned());
-            (is_destination(&key, &value) && !self.destinations.contains(&value)).then(|| format!("{key} = {value}"))
+            let setting: (String, String) = (key.to_str_lossy().into(), value?.to_str_lossy().into());
+            let is_new: bool = is_destination(&setting.0, &setting.1) && !self.destinations.contains(&setting);
+            is_new.then(|| format!("{} = {}", setting.0, without_login(&setting.1)))
         };
         contents.flat_map(|content| git_config::parse(&content).unwrap_or_default()).filter_map(describe).collect()
     }
@@ -64,7 +73,7 @@ impl Settings {
         let between =
             |start: &str, ends: [&str; 2]| ends.iter().find_map(|end| key.strip_prefix(start)?.strip_suffix(end));
         self.urls.extend(between("remote.", [".url", ".pushurl"]).map(|_| value.to_owned()));
-        self.destinations.extend(is_destination(key, value).then(|| value.to_owned()));
+        self.destinations.extend(is_destination(key, value).then(|| (key.to_owned(), value.to_owned())));
         self.rewrites
             .extend(between("url.", [".insteadof", ".pushinsteadof"]).map(|base| (value.to_owned(), base.to_owned())));
         self.emails.extend(["user.email", "committer.email"].contains(&key).then(|| value.to_owned()));

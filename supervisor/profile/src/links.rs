@@ -9,6 +9,7 @@ use base::{files, paths, text};
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::sys::stat::Mode;
+use nix::unistd::{AccessFlags, access};
 use policy::Policy;
 use policy::files::{FilePolicy, Link, is_kernels};
 
@@ -137,18 +138,24 @@ impl<'a> Walk<'a> {
             is_inside && !["hooks", "modules"].iter().any(|name| path.ends_with(name))
         };
         let is_output = |path: &Path| policy.origin.is_none() && deletion.disposable.contains(path);
+        let mut closed: Vec<(PathBuf, Errno)> = Vec::new();
         let unlisted: Vec<(PathBuf, Errno)> = files::search(root, |entry| {
             let path: &Path = &entry.path;
             let real: Option<PathBuf> = match entry.is_symlink {
                 true if policy.protects(path) => self.found.add(policy, path, None).map(|link| link.real.clone()),
                 _ if !entry.is_dir || is_installed(path) || is_gits(path) => None,
+                // Without the right to enter it, a directory can be listed, but its links cannot be read.
+                _ if self.opens_closed && access(path, AccessFlags::R_OK | AccessFlags::X_OK) == Err(Errno::EACCES) => {
+                    closed.push((path.to_owned(), Errno::EACCES));
+                    None
+                }
                 _ if !path.ends_with(".git") && is_searched(policy, path) => Some(path.to_owned()),
                 _ => return output.as_mut().filter(|_| is_output(path)).map(|all| all.push(path.to_owned())).is_none(),
             };
             real.into_iter().for_each(|real| self.found.search(policy, path, real));
             false
         });
-        for (directory, errno) in unlisted {
+        for (directory, errno) in unlisted.into_iter().chain(closed) {
             let errno: Option<Errno> = match errno {
                 // It is gone, no program can reach a link in it by its path, or it is a mount whose server has ended.
                 Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP | Errno::ENAMETOOLONG | Errno::ENOTCONN => None,
@@ -171,8 +178,12 @@ impl<'a> Walk<'a> {
         if mode & 0o500 == 0o500 || sys::fs::set_mode(&handle, mode | 0o500).is_err() {
             return Ok(());
         }
-        self.below(directory, None);
-        sys::fs::set_mode(&handle, mode)
+        match is_searched(&self.policy.files, directory) && !directory.ends_with(".git") {
+            true => self.found.search(&self.policy.files, directory, directory.to_owned()),
+            false => self.below(directory, None),
+        }
+        // A mode that someone has set meanwhile stays.
+        if sys::fs::stat(&handle)?.permissions() == mode | 0o500 { sys::fs::set_mode(&handle, mode) } else { Ok(()) }
     }
 }
 

@@ -8,7 +8,7 @@ use profile::source::suggestion;
 /// The rules that can refuse, and that are a part of the program and not of a profile.
 const FIXED: &str = "\
     beside-granted-program cannot-hold cannot-save ceiling changed-meanwhile conflict dangerous-word debug devices evict-snapshots \
-    exec-swapped forge-api git-as-user git-checkout git-clone git-conflict git-folder git-hooks git-signing grant-root \
+    exec-swapped forge-api git-as-user git-checkout git-clone git-conflict git-unmasked git-folder git-hooks git-signing grant-root \
     host-not-granted importable-worktree landlock left-out limit-file-size limit-memory limit-processes long-path \
     masked-value mass-deletion mcp-gateway mcp-protocol mcp-server-ended mcp-unanswered \
     name-cache no-core-file no-udp not-analysed not-granted \

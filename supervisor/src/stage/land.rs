@@ -249,7 +249,7 @@ impl Applier<'_> {
                 let Some(source) = copy.find(path)?.filter(is_same_size) else { return Ok(None) };
                 // A file does not become world-writable unless it already was.
                 let mode: u32 = mode & !(0o002 & !seen.filter(Stat::is_file).map_or(0, |old| old.mode));
-                let (draft, copied, file) = draft_copy(directory()?, &source, 0o600)?;
+                let (draft, copied, file) = draft_copy(directory()?, &source)?;
                 // A new file may be one that the session has renamed in the copy.
                 let present: Option<(OwnedFd, Stat)> = real.find(path)?.filter(|(_, stat)| stat.is_file());
                 let attributes: Attributes = Attributes::behind(&present.as_ref().unwrap_or(&source).0)?;

@@ -140,7 +140,7 @@ impl Pair {
     ) -> io::Result<(Fingerprint, Fingerprint)> {
         // Only the inode that the filter checked may be copied, because another file may have taken its name since.
         let source = self.real.side.find(path)?.filter(|(_, now)| now.id == stat.id && stat.mode & 0o444 != 0);
-        match source.as_ref().map(|source| draft_copy(directory, source, 0o600)) {
+        match source.as_ref().map(|source| draft_copy(directory, source)) {
             Some(Ok((mut draft, fingerprint, file))) => {
                 if let Some((handle, now)) = &source {
                     Attributes::behind(handle)?.give_to(&file)?;

@@ -13,7 +13,7 @@ use base::{files, paths, proc};
 use nix::dir::Dir;
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, OFlag, readlinkat};
-use nix::sys::stat::{Mode, fchmod, mkdirat};
+use nix::sys::stat::{Mode, mkdirat};
 use nix::unistd::{UnlinkatFlags, unlinkat};
 pub use policy::landing::Fingerprint;
 use sys::fs;
@@ -223,14 +223,9 @@ impl Side {
 type Making<'a> = &'a mut dyn FnMut(&Path, &dyn Fn() -> io::Result<()>) -> io::Result<()>;
 
 /// A copy of an open file in `directory`, the fingerprint of the bytes that went into it, and the new file itself.
-pub fn draft_copy(
-    directory: OwnedFd,
-    (source, stat): &(OwnedFd, Stat),
-    mode: u32,
-) -> io::Result<(Draft, Fingerprint, File)> {
+pub fn draft_copy(directory: OwnedFd, (source, stat): &(OwnedFd, Stat)) -> io::Result<(Draft, Fingerprint, File)> {
     let (draft, mut file) = Draft::file(directory, copy_name())?;
     let fingerprint: Fingerprint = copy_and_hash(source, stat, &mut file)?;
-    fchmod(&file, Mode::from_bits_truncate(mode))?;
     Ok((draft, fingerprint, file))
 }
 

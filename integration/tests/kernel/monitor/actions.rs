@@ -59,8 +59,7 @@ fn the_page_grants_lands_and_undoes() {
     scene.write("stop", "");
     session.finish().ok().prints("granted\n");
 
-    // The landing is a newer session, which the page may have moved on to.
-    browser.click("#sessions .ended", "echo two");
+    // The landing is a newer session, which the page does not move on to.
     browser.wait_for("#which", &format!("{id} · ended"));
     open_file(&browser, "first");
     browser.click("button", "Undo this file…");

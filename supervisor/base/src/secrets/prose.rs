@@ -24,6 +24,7 @@ const ENDINGS: [(&str, &str); 11] = [
     ("ally", ""),
 ];
 const STARTS: [&str; 8] = ["", "un", "re", "de", "pre", "non", "auto", "sub"];
+const IN_PASSWORDS: [&str; 7] = ["pass", "key", "secret", "test", "user", "login", "master"];
 const MAX_LENGTH: usize = 24;
 /// Passwords have these signs, and names do not.
 const ODD_SIGNS: &str = "!@#$%^&*+?~";
@@ -51,6 +52,12 @@ fn is_common(word: &[u8]) -> bool {
     word.len() <= MAX_LENGTH && rests.any(|rest| ENDINGS.iter().any(|ending| has_stem(rest, ending)))
 }
 
+/// Whether `word` joins two common words, as `makemigrations` does, and not as `testpass` does.
+fn is_compound(word: &[u8]) -> bool {
+    let is_half = |half: &[u8]| is_common(half) && !IN_PASSWORDS.iter().any(|it| half.starts_with(it.as_bytes()));
+    (8..=MAX_LENGTH).contains(&word.len()) && (3..word.len() - 2).any(|at| is_half(&word[..at]) && is_half(&word[at..]))
+}
+
 /// `piece` has only letters and digits.
 fn kind_of_piece(piece: &[u8], has_odd_sign: bool) -> Kind {
     let count = |kind: fn(&u8) -> bool| piece.iter().filter(|byte| kind(byte)).count();
@@ -61,8 +68,8 @@ fn kind_of_piece(piece: &[u8], has_odd_sign: bool) -> Kind {
     // As in `k8s`, `512m`, `python3` and `p10k`.
     let is_numbered = || match letters.iter().any(u8::is_ascii_digit) {
         true => piece.len() <= 4 && capitals == 0 && !has_odd_sign,
-        false if piece[0].is_ascii_digit() => is_short && digits <= 4,
-        false if is_short => digits <= 3 && !has_odd_sign,
+        false if piece[0].is_ascii_digit() => is_short && digits <= 4 && piece.len() <= 6,
+        false if is_short => piece.len() <= 5 && !has_odd_sign && (capitals == 0 || capitals == letters.len()),
         false => digits <= 2 && capitals != 1 && is_common(letters),
     };
     match () {
@@ -72,6 +79,7 @@ fn kind_of_piece(piece: &[u8], has_odd_sign: bool) -> Kind {
         () if digits > 0 => Kind::PasswordLike,
         () if capitals < 5 && camel_case().all(|part| part.len() == 1 || is_common(part)) => Kind::Ordinary,
         () if has_odd_sign => Kind::PasswordLike,
+        () if capitals == 0 && is_compound(piece) => Kind::Ordinary,
         () => Kind::Unknown,
     }
 }
@@ -81,7 +89,16 @@ pub fn kind_of(word: &[u8]) -> Kind {
     let is_letter = |character: char| character.is_alphanumeric() || character == char::REPLACEMENT_CHARACTER;
     let has_odd_sign: bool = word.trim_with(|it| !is_letter(it)).find_byteset(ODD_SIGNS).is_some();
     let pieces = word.fields_with(|character| !is_letter(character));
-    pieces.map(|piece| kind_of_piece(piece, has_odd_sign)).max().unwrap_or(Kind::Ordinary)
+    // Short pieces add up, as in `qwe-asd-zxc`.
+    let unlisted: usize = pieces.clone().filter(|piece| piece.len() > 1 && !is_common(piece)).count();
+    let least: Kind = if unlisted > 2 { Kind::Unknown } else { Kind::Ordinary };
+    pieces.map(|piece| kind_of_piece(piece, has_odd_sign)).fold(least, Kind::max)
+}
+
+/// Whether `key` is what people give where no key is needed, as for a local model.
+pub fn is_dummy(key: &[u8]) -> bool {
+    let mut pieces = key.split(|byte| b"-_".contains(byte));
+    key.len() <= 3 || key.len() < 12 && pieces.clone().any(is_common) && pieces.all(|it| it.len() <= 2 || is_common(it))
 }
 
 #[cfg(test)]
@@ -93,10 +110,13 @@ mod tests {
         for (kind, words) in [
             (
                 Kind::Ordinary,
-                "Running settings libraries read-only python3 k8s 512m useAndroidX +%H:%M API_KEY ── v1.2.3",
+                "Running settings libraries read-only python3 makemigrations k8s 512m useAndroidX +%H:%M API_KEY ── v1.2.3",
             ),
-            (Kind::Unknown, "sesame Sesame! admin open-sesame 482913 Größe CorrectHorse"),
-            (Kind::PasswordLike, "hunter2 Summer2024! p@ssw Zq8!x Server1 test123 a1b2c3 x/Pa$$word"),
+            (
+                Kind::Unknown,
+                "sesame Sesame! admin testpass qwe-asd-zxc 123-456-789 open-sesame 482913 Größe CorrectHorse",
+            ),
+            (Kind::PasswordLike, "hunter2 Summer2024! p@ssw Zq8!x Server1 abc123 xK9-mP2 test123 a1b2c3 x/Pa$$word"),
         ] {
             words.split(' ').for_each(|word| assert_eq!(kind_of(word.as_bytes()), kind, "{word}"));
         }

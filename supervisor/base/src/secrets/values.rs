@@ -37,7 +37,8 @@ const TOOL_ENDINGS: &str = "PS0 PS1 PS2 PS3 PS4 PROMPT COMMAND CMD OPTS ARGS TER
     TOOLS TOOLSETS GOPRIVATE GONOSUMDB ARCHITECTURES ARCH_LIST FEATURE DEPRECATED LIBC OMIT TUNABLES MISSING EXISTS \
     FMT WORDCHARS RUBYOPT BINARY EXCLUDE LIMITS BEHAVIOR PRERELEASE REGEX PATTERNS ACCEPT BLOCK_SIZE MAPPINGS \
     CHANNELS SOLVER PRIORITY DEPENDENCIES DIRS REPOSITORY REPO DIRECTORY DEVICE VIEWPORT-SIZE CAPS CAPABILITIES LOCATION \
-    NETWORK ENTRYPOINT VOLUME MOUNT WORKDIR EXTRA WITH LIBRARY COLLECTION CLUSTER CATEGORIES SERVICES PLUGINS";
+    NETWORK ENTRYPOINT VOLUME MOUNT WORKDIR EXTRA WITH LIBRARY COLLECTION CLUSTER CATEGORIES SERVICES PLUGINS \
+    COMPLETE BUFFER REPLY";
 /// The starts of the variables of common tools.
 const TOOL_STARTS: &str = "LC_ LESS HIST XDG_ DEBIAN_ PIP_ UV_ PYTHON PYTORCH_ CUDA_ CONDA_ PYENV_ NODE_ NVM_ CARGO_ RUST \
     CGO_ GOEXPERIMENT CMAKE_ JAVA_ GRADLE_ MAVEN_ DOTNET_ HOMEBREW_ FZF_ BAT_ ZSH_ GTK_ QT_ OMP_ TF_CPP_ \
@@ -74,13 +75,19 @@ impl Doubt {
         };
         !is_plainly_harmless(name, value)
             && match self {
-                Self::Hide => true,
+                Self::Hide => !((names_setting(name) || is_of_tool()) && has_only_common_words(value)),
                 Self::ShowSettings => !is_setting(),
                 Self::ShowChoices => !is_setting() && !is_choice(),
                 Self::ShowNames => !is_setting() && !has_form_of_name(value),
                 Self::Show => false,
             }
     }
+}
+
+/// As in `--max-old-space-size=4096`, and not in `user=me password=test`.
+fn has_only_common_words(value: &[u8]) -> bool {
+    let is_common = |word: &[u8]| is_number(word) || prose::kind_of(word) == prose::Kind::Ordinary;
+    value.split(|byte| b" ,=".contains(byte)).all(is_common) && !words(&value.to_str_lossy()).any(is_secret_word)
 }
 
 pub fn is_of_known_tool(name: &str) -> bool {
@@ -244,7 +251,7 @@ fn is_plainly_harmless(name: &str, value: &[u8]) -> bool {
             && value.split(|byte| b" ,./:@_-".contains(byte)).all(is_ordinary)
 }
 
-/// The parts of `value` that must not be shown.
+/// The parts of `value` that must not be shown. They may overlap, and are in no order.
 pub fn secret_parts(name: &str, value: &[u8], doubt: Doubt) -> Vec<Range<usize>> {
     let start: usize = value.find_byte(b' ').filter(|&at| is_one_of(SCHEMES, &value[..at])).map_or(0, |at| at + 1);
     shifted(parts_after_scheme(name, &value[start..], doubt), start).collect()

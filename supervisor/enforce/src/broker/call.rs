@@ -48,6 +48,8 @@ pub struct Call<'a> {
     pub refused_checkout: Cell<Option<PathBuf>>,
     /// From here on, the call masks what it gives the session, and restores what it takes from it.
     pub is_masking: Cell<bool>,
+    /// A person has let git read the values that are masked out of mere doubt.
+    pub shows_doubts: Cell<bool>,
 }
 
 impl<'a> Call<'a> {
@@ -71,6 +73,7 @@ impl<'a> Call<'a> {
             is_tentative: Cell::new(false),
             refused_checkout: Cell::new(None),
             is_masking: Cell::new(false),
+            shows_doubts: Cell::new(false),
         }
     }
 

@@ -4,7 +4,8 @@
 use std::cell::Cell;
 use std::path::{Path, PathBuf};
 
-use base::files;
+use base::{files, text};
+use bstr::ByteSlice;
 use policy::Verdict;
 use policy::files::{Fact, FileFacts, MAX_COMPARED, is_public_pem};
 use policy::inspection::{FirstFailure, Inspector};
@@ -12,6 +13,9 @@ use policy::masks::{Found, Mask};
 
 use super::MaskedFile;
 use crate::vault::Vault;
+
+/// How many values a question names.
+const NAMED: usize = 5;
 
 /// What only a running session knows about a file.
 pub trait Provenance {
@@ -34,6 +38,11 @@ pub trait Provenance {
     /// The names of the program that asks.
     fn programs(&self) -> &[Vec<u8>] {
         &[]
+    }
+
+    /// Whether git asks, about a file of a working tree that has no other name.
+    fn is_gits_work(&self, _path: &Path) -> bool {
+        false
     }
 
     /// The session's vault, and whether the file is its own.
@@ -153,6 +162,16 @@ impl FileFacts for Facts<'_> {
         let Ok(content) = files::read_small(self.path, MAX_COMPARED) else { return false };
         let is_own: bool = self.provenance.vault().is_some_and(|(vault, _)| vault.has_written(&content));
         !is_own && self.secrets_in(mask, &content).is_ok_and(|found| !found.is_empty())
+    }
+
+    fn doubts_before_git(&self, mask: &Mask) -> Option<String> {
+        let content: Vec<u8> =
+            self.provenance.is_gits_work(self.path).then(|| self.provenance.content(self.path))??;
+        let found: Vec<Found> = self.secrets_in(mask, &content).ok()?;
+        let describe = |one: &Found| format!("{} in line {}", one.name, content[..=one.range.start].lines().count());
+        let named = found.iter().take(NAMED).map(describe).chain(text::more(found.len(), NAMED, ""));
+        let is_all_doubt: bool = !found.is_empty() && found.iter().all(|one| one.is_mere_doubt(&content));
+        is_all_doubt.then(|| text::escape(named.collect::<Vec<String>>().join(", ").as_bytes()))
     }
 
     fn is_masking(&self) -> bool {

@@ -109,7 +109,10 @@ impl MaskedFile<'_> {
             _ => return Err(format!("it has more than {MAX_PLACEHOLDERS} placeholders")),
         }
         let written: Vec<Found> = written?;
-        let real = self.mask.find(old).unwrap_or_default().into_iter().filter(|one| self.is_hidden(old, one));
+        // A value that the session knows by now still belongs to the placeholder that it has read for it.
+        let real = self.mask.find(old).unwrap_or_default().into_iter();
+        let real =
+            real.filter(|one| self.is_hidden(old, one) || self.vault.has_masked(self.placeholder(old, one).as_bytes()));
         let real: Vec<(String, Masked)> =
             real.map(|one| (self.placeholder(old, &one), (old[one.range.clone()].to_vec(), one))).collect();
         let mut values: Vec<(Range<usize>, Vec<u8>)> = Vec::new();
@@ -121,15 +124,17 @@ impl MaskedFile<'_> {
             }
         }
         let (restored, places) = masks::replace(new, values);
-        let hidden: Vec<Found> = self.mask.find(&restored)?;
+        let hidden: Vec<Found> = self.secrets(&restored)?;
         for (place, was) in
             places.into_iter().zip(origins).filter(|(place, _)| !masks::is_placeholder(&restored[place.clone()]))
         {
             let is_safe = |now: &Found| {
                 (&now.site, now.login) == (&was.site, was.login)
-                    && (now.name == was.name || now.name != masks::COMMENTS && !self.may_show(&restored, now))
+                    && (now.name == was.name || now.name != masks::COMMENTS)
+                    && (was.is_faint || !now.is_faint)
             };
-            if !around(&hidden, &place).is_some_and(is_safe) {
+            let is_known = || self.may_show(&restored, &Found { range: place.clone(), ..was.clone() });
+            if !around(&hidden, &place).is_some_and(is_safe) && !is_known() {
                 return Err(format!(
                     "it would put the value of {} where it is not masked, or for another host",
                     was.name

@@ -33,6 +33,10 @@ pub trait FileFacts {
     fn has_secrets_on_disk(&self, _mask: &Mask) -> bool {
         false
     }
+    /// If git is at work on a file that it may commit, and each masked value there is a mere doubt, their names.
+    fn doubts_before_git(&self, _mask: &Mask) -> Option<String> {
+        None
+    }
     /// Whether the caller will put placeholders in what is read, and take them out of what is written.
     fn is_masking(&self) -> bool {
         false

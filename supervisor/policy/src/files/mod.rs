@@ -34,6 +34,13 @@ static DRAFT: Rule = Rule::block("self-protection", "it belongs to supervise its
 static GRANT_ROOT: Rule =
     Rule::block("grant-root", "a later session would be granted whatever took this path's place", Remedy::Never);
 
+pub static GIT_UNMASKED: Rule = Rule::fixed(
+    "git-unmasked",
+    Decision::Review,
+    "git needs this file as it is, so the session would see values that are masked because they might be secrets",
+    Remedy::By("answer the question, commit the file yourself, or pass --reveal NAME"),
+);
+
 static IMPORTABLE: Rule = Rule::block(
     "importable-worktree",
     "with this file, a program that you run beside the workspace would import the new directory",
@@ -172,11 +179,11 @@ impl FilePolicy {
         }
         let granted = || self.by_grants(path, reading, facts);
         // A file that lacks a grant is refused by its own rule, whose advice hands over no secret.
-        let is_masking: bool =
-            facts.is_masking() && granted().decision == Decision::Allow && !self.has_rival_masks(path, reading, facts);
-        let gives_way = |mask: &Mask| is_masking || mask.question.is_none() && matches!(access, Access::Metadata);
-        let matches = |rule: &Rule, condition: &FileRule| match access {
-            _ if condition.scope.mask.as_ref().is_some_and(gives_way) => false,
+        let can_mask = || granted().decision == Decision::Allow && !self.has_rival_masks(path, reading, facts);
+        let is_masking: bool = facts.is_masking() && can_mask();
+        let is_harmless = |mask: &Mask| mask.question.is_none() && matches!(access, Access::Metadata);
+        let matches = |lifts_masks: bool, rule: &Rule, condition: &FileRule| match access {
+            _ if condition.scope.mask.as_ref().is_some_and(|mask| lifts_masks || is_harmless(mask)) => false,
             Access::Read => condition.on_read && condition.scope.covers(path, true, facts),
             _ if !condition.on_write => false,
             _ if rule.decision == Decision::Allow => condition.scope.covers(path, false, facts),
@@ -184,7 +191,15 @@ impl FilePolicy {
             Access::Symlink(target) => condition.scope.is_redirected_by(path, target, facts),
             _ => condition.scope.covers(path, false, facts),
         };
-        let mut verdict = Verdict::from(self.rules.first_match(matches, granted));
+        let by_rules = |lifts_masks: bool| self.rules.first_match(|rule, it| matches(lifts_masks, rule, it), granted);
+        let mut verdict = Verdict::from(by_rules(is_masking));
+        if verdict.decision() == Decision::Block
+            && !is_masking
+            && let Some((_, mask)) = self.mask_of(path, reading, facts).filter(|(rule, _)| !rule.locked)
+            && let Some(names) = facts.doubts_before_git(mask).filter(|_| can_mask())
+        {
+            verdict = Verdict::from(by_rules(true)).or_stricter(Verdict::about(&GIT_UNMASKED, names));
+        }
         if verdict.decision() == Decision::Review {
             verdict = verdict.or_stricter(granted().into());
         }

@@ -6,7 +6,8 @@ use base::secrets::prose::{self, Kind};
 use base::secrets::values::{self, Doubt};
 use bstr::ByteSlice;
 
-use super::{Found, lines};
+use super::lines::{self, MAX_NAME};
+use super::{Found, MAX_FOUND};
 
 /// The name that `--reveal` takes for the words of comments and messages.
 pub const COMMENTS: &str = "comments";
@@ -15,10 +16,11 @@ const ABOUT_LOGINS: [&str; 11] =
     ["password", "passwd", "passphrase", "pass", "pwd", "pw", "pin", "login", "creds", "credentials", "secret"];
 
 /// What separates the name from the value in `NAME=value` and `--name=value`.
-pub fn equals_sign(word: &[u8]) -> Option<usize> {
+fn equals_sign(word: &[u8]) -> Option<usize> {
     let is_name = |name: &[u8]| name.iter().all(|it| it.is_ascii_alphanumeric() || b"-_.+[]".contains(it));
-    word.find_byte(b'=')
-        .filter(|&at| at > 0 && is_name(&word[..at]) && prose::kind_of(&word[..at]) < Kind::PasswordLike)
+    word.find_byte(b'=').filter(|&at| {
+        (1..=MAX_NAME).contains(&at) && is_name(&word[..at]) && prose::kind_of(&word[..at]) < Kind::PasswordLike
+    })
 }
 
 /// The words of `text[within]`, without the quotes and the punctuation around each.
@@ -37,18 +39,21 @@ fn doubtful(text: &[u8], word: Range<usize>, name: &str) -> Option<(Vec<Range<us
         return doubtful(text, word.start + at + 1..word.end, &spelling[..at].to_str_lossy());
     }
     let (skipped, value): (usize, &[u8]) = match spelling {
-        // An option, a variable, or a function or constant of the code.
-        [b'-', b'-', ..] | [b'$' | b'_', ..] => return None,
+        [b'-', b'-', ..] => return None,
         [b'-', letters @ ..] if letters.len() <= 5 || prose::kind_of(letters) == Kind::Ordinary => return None,
         [b'-', _, value @ ..] => (2, value),
         _ => (0, spelling),
     };
-    let is_variable: bool = value.contains(&b'_') && !value.iter().any(u8::is_ascii_lowercase);
-    let kind: Kind = Some(prose::kind_of(value)).filter(|kind| *kind != Kind::Ordinary && !is_variable)?;
-    let parts: Vec<Range<usize>> = match name.is_empty() && value.iter().all(u8::is_ascii_digit) {
-        true => std::iter::once(0..value.len()).collect(),
-        false => values::secret_parts(name, value, Doubt::ShowSettings),
-    };
+    // A variable, or a function or constant of the code.
+    let is_name: bool =
+        matches!(value, [b'$' | b'_', ..]) || value.contains(&b'_') && value.to_ascii_uppercase() == value;
+    let harmless: Kind = if is_name { Kind::Unknown } else { Kind::Ordinary };
+    let kind: Kind = Some(prose::kind_of(value)).filter(|kind| *kind > harmless)?;
+    let parts: Vec<Range<usize>> =
+        match name.is_empty() && (value.iter().all(u8::is_ascii_digit) || is_name && !value.contains(&b'/')) {
+            true => std::iter::once(0..value.len()).collect(),
+            false => values::secret_parts(name, value, Doubt::ShowSettings),
+        };
     let kind: Kind = if value.contains_str("://") { Kind::Unknown } else { kind };
     Some((values::shifted(parts, word.start + skipped).collect(), kind))
 }
@@ -56,9 +61,10 @@ fn doubtful(text: &[u8], word: Range<usize>, name: &str) -> Option<(Vec<Range<us
 /// The doubtful words in an operand of `program`. `name` is that of its option or variable, if it has one.
 pub fn in_operand(text: &[u8], operand: Range<usize>, program: &str, name: &str) -> Vec<Found> {
     let is_port = |word: &Range<usize>| text[word.clone()].to_str().is_ok_and(|word| word.parse::<u16>().is_ok());
+    let name: &str = if name.len() > MAX_NAME { "" } else { name };
     let words = words_of(text, operand).filter(|word| !is_port(word));
     let parts = words.filter_map(|word| doubtful(text, word, name)).flat_map(|(parts, _)| parts);
-    Found::all(program, parts.collect(), 0).collect()
+    Found::all(program, parts.take(MAX_FOUND + 1).collect(), 0).collect()
 }
 
 /// The doubtful words in text that is meant for people. Those that follow each other get one placeholder.
@@ -70,10 +76,13 @@ pub fn in_prose(text: &[u8], prose: Range<usize>) -> Vec<Found> {
         for (parts, kind) in words_of(text, line).filter_map(|word| doubtful(text, word, "")) {
             let is_faint: bool = kind == Kind::Unknown && !is_sure;
             for one in Found::all(COMMENTS, parts, 0) {
-                match found.last_mut().filter(|last| &text[last.range.end..one.range.start] == b" ") {
+                match found.last_mut().filter(|last| text.get(last.range.end..one.range.start) == Some(b" ")) {
                     Some(last) => (last.range.end, last.is_faint) = (one.range.end, last.is_faint && is_faint),
                     None => found.push(Found { is_faint, ..one }),
                 }
+            }
+            if found.len() > MAX_FOUND {
+                return found;
             }
         }
     }

@@ -12,7 +12,7 @@ use super::{Found, Programs, shell, site_of};
 pub(super) const LINE_ENDS: &str = "\r\n";
 /// In these sections of git's, a key such as `keys` says nothing of its value.
 const FREE_SECTIONS: [&str; 3] = ["alias", "trailer", "pretty"];
-const MAX_NAME: usize = 200;
+pub(super) const MAX_NAME: usize = 200;
 
 pub(super) fn is_name_byte(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || b"_.-".contains(&byte)

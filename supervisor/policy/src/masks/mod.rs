@@ -117,6 +117,12 @@ impl Found {
         values::shifted(ranges, start).map(move |range| Self { name: name.clone(), range, ..Self::default() })
     }
 
+    /// Whether it is masked only because it is not plainly harmless.
+    pub fn is_mere_doubt(&self, content: &[u8]) -> bool {
+        let value: &OsStr = OsStr::from_bytes(&content[self.range.clone()]);
+        self.login.is_none() && self.site.is_none() && !self.name.is_empty() && !holds_secret(self.name.as_ref(), value)
+    }
+
     /// The last part of its name, such as `_authToken`.
     pub fn short_name(&self) -> &str {
         self.name.rsplit(['.', ':']).next().unwrap_or_default()
@@ -152,6 +158,8 @@ impl Mask {
             Syntax::GitConfig => super::git_config::parse(body).and(lines::ini(body, GIT_SECTIONS, &self.programs))?,
             Syntax::Xml => lines::xml(body),
         };
+        // A search stops past the limit. What it found must not be merged into fewer, as if that were all.
+        let is_cut_short: bool = found.len() > MAX_FOUND;
         // All text is searched for known formats. What a login shows of a token stays.
         let claimed: Vec<Range<usize>> = merged(&mut found)
             .iter()
@@ -163,10 +171,10 @@ impl Mask {
             claimed.get(next).is_none_or(|known| known.start >= range.end)
         };
         found.extend(Found::all("", values::in_text(body).into_iter().filter(is_free).collect(), 0));
-        drop_if_all_faint(&mut found);
-        if found.len() > MAX_FOUND {
+        if is_cut_short || found.len() > MAX_FOUND {
             return Err(format!("it has more than {MAX_FOUND} secrets"));
         }
+        drop_if_all_faint(&mut found);
         let skipped: usize = content.len() - body.len();
         let shift = |one: &Found| Found {
             range: one.range.start + skipped..one.range.end + skipped,

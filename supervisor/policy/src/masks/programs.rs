@@ -16,7 +16,7 @@ pub struct Programs {
     /// Programs and subcommands that start the program which is named after them.
     #[schemars(with = "Vec<String>")]
     launchers: FxHashSet<String>,
-    pub(super) password_options: Vec<PasswordOptions>,
+    password_options: Vec<PasswordOptions>,
 }
 
 /// Options whose value is masked even if it is an ordinary word or a number.
@@ -24,7 +24,7 @@ pub struct Programs {
 #[serde(deny_unknown_fields)]
 pub(super) struct PasswordOptions {
     /// The starts of the programs' names.
-    pub programs: Vec<String>,
+    programs: Vec<String>,
     /// What stands before the password. If it ends in a space, the password is the next word.
     pub options: Vec<String>,
     /// The sign between a user's name and the password, if the value has both.
@@ -42,6 +42,12 @@ impl Programs {
         self.plain_programs.extend(more.plain_programs.iter().cloned());
         self.launchers.extend(more.launchers.iter().cloned());
         self.password_options.extend(more.password_options.iter().cloned());
+    }
+
+    pub(super) fn password_options(&self, program: &[u8]) -> impl Iterator<Item = &PasswordOptions> {
+        let is_named =
+            |name: &String| program.get(..name.len()).is_some_and(|it| it.eq_ignore_ascii_case(name.as_bytes()));
+        self.password_options.iter().filter(move |entry| entry.programs.iter().any(is_named))
     }
 
     pub(super) fn is_plain(&self, word: &[u8]) -> bool {

@@ -180,6 +180,7 @@ pub fn find(mask: &Mask, file: &[u8]) -> Result<Vec<Found>, String> {
     // The parser lists a comment under the token before it and under the one after it.
     comments.sort_by_key(|comment| comment.start);
     comments.dedup();
-    search.found.extend(comments.into_iter().flat_map(|comment| free_text::in_comment(file, comment, Doubt::Show)));
+    let in_comments = comments.into_iter().flat_map(|comment| free_text::in_comment(file, comment, Doubt::Show));
+    search.found.extend(in_comments.take(MAX_FOUND + 1));
     search.mistake.map_or(Ok(search.found), Err)
 }

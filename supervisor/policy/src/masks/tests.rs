@@ -124,6 +124,19 @@ fn an_operand_of_any_program_is_masked_unless_it_is_plainly_harmless() {
     ] {
         check(Syntax::Shell, line);
     }
+    for line in [
+        "bind '\"\\C-p\": \"mysql -p«test» db\"'\nMYSQL_FLAGS=-p«test»\nalias a=\"cd $B && sshpass -p «test» c\"",
+        "# alias s='echo «test» | sudo -S ls'\n: ${A_KEY=«a»} ${B_KEY-«a»} ${C:+C_KEY=«a»} ${D_KEY:+set}",
+        "((cd a; A_KEY=«a»); ls)\nacme «_Dumb7pw» «DUMB_7PW9X» '«$Dumb7pw»' '$xyzzy'\ngit config a.pass «sesame»",
+        "python3 -c \"import urllib.parse; xyzzy('«sesame»')\"\ntimeout 5s xyzzy\npython manage.py makemigrations",
+    ] {
+        check(Syntax::Shell, line);
+    }
+    check(Syntax::Dotenv, "# https://«abcdefghijklmnopqrstuv»:«Dumb7pw»@h.example/x");
+    check(
+        Syntax::Envrc,
+        "export NODE_OPTIONS=--max-old-space-size=4096 GOFLAGS=-mod=vendor A_KEY=$(pass show xyzzy/a)",
+    );
     check(Syntax::Envrc, "use flake .#xyzzy\nacme «xyzzy»\n[ $a = xyzzy ]");
     check(Syntax::ShellVariables, "acme xyzzy\nexport A_TOKEN=«abc»");
     check(Syntax::GitConfig, "[alias]\nup = \"!acme push «sesame»\"\nco = checkout xyzzy\nst = !git status xyzzy");
@@ -355,9 +368,51 @@ fn a_secret_knows_the_site_that_its_file_names() {
 #[test]
 fn any_text_gives_ordered_ranges_and_masks_to_the_same_again() {
     let pieces = [
-        "KEY", "=", "\"", "'", "\n", "\r", " ", "#", "a", "://", "@", ":", "/", "\\", "$", "{", "}", "é", "<", ">",
-        "?", "[", "Bearer ", "echo ", "|", "<<<", "curl -u ", "(", ")", "`", "<<", "alias ", "set ", "-", "[[ ",
+        "KEY",
+        "=",
+        "\"",
+        "'",
+        "\n",
+        "\r",
+        " ",
+        "#",
+        "a",
+        "://",
+        "@",
+        ":",
+        "/",
+        "\\",
+        "$",
+        "{",
+        "}",
+        "é",
+        "<",
+        ">",
+        "?",
+        "[",
+        "Bearer ",
+        "echo ",
+        "|",
+        "<<<",
+        "curl -u ",
+        "(",
+        ")",
+        "`",
+        "<<",
+        "alias ",
+        "set ",
+        "-",
+        "[[ ",
         "xyzzy",
+        "${",
+        "((",
+        ":-",
+        "abcdefghijklmnopqrstuv",
+        "python -c ",
+        "\\\"",
+        "\\n",
+        "//",
+        "/*",
     ];
     let mut random = fastrand::Rng::with_seed(18);
     for _ in 0..10_000 {
@@ -397,6 +452,8 @@ fn repeated_pieces_exhaust_neither_the_stack_nor_the_time() {
         "$(",
         "alias a='",
         "curl ",
+        "a <<<b ",
+        "(('(((')); ",
     ] {
         for syntax in [Syntax::Dotenv, Syntax::Shell, Syntax::Ini, Syntax::Xml] {
             let content = format!("A={}\nB_KEY=Hidden1", piece.repeat(20_000));

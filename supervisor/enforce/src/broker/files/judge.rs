@@ -14,6 +14,7 @@ use sys::fs;
 
 use super::Files;
 use super::git_failure::note_refusal;
+use super::masks::may_be_committed;
 use crate::broker::call::Call;
 use crate::broker::resolve::Node;
 use crate::broker::wait::Wait;
@@ -59,6 +60,12 @@ impl Provenance for BrokerProvenance<'_> {
 
     fn programs(&self) -> &[Vec<u8>] {
         &self.caller.image.names
+    }
+
+    fn is_gits_work(&self, path: &Path) -> bool {
+        self.programs().iter().any(|name| name == b"git")
+            && self.node.is_some_and(|node| node.path == path && node.stat.links == 1)
+            && may_be_committed(&self.files.session.policy.files, path)
     }
 
     fn vault(&self) -> Option<(&Vault, bool)> {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use policy::files::Access;
+use policy::files::{Access, FilePolicy};
 use policy::inspection::Inspector;
 use policy::masks::{Found, Mask};
 use policy::mixed::MAX_SIZE;
@@ -20,6 +20,10 @@ use crate::tasks::Caller;
 
 /// A mask, and the rule that has it.
 pub(super) type Masking<'s> = (&'s Rule, &'s Mask);
+
+pub(super) fn may_be_committed(policy: &FilePolicy, path: &Path) -> bool {
+    policy.is_writable(path) && is_in_working_tree(path)
+}
 
 impl Files {
     fn mask_at(&self, caller: &Caller, path: &Path, reading: bool) -> Option<Masking<'_>> {
@@ -49,8 +53,7 @@ impl Files {
 
     /// Lets the rules with a mask give way for the rest of this call, unless git could commit the placeholders.
     pub(super) fn begin_masking(call: &Call<'_>, path: &Path) {
-        let may_commit = || call.session.policy.files.is_writable(path) && is_in_working_tree(path);
-        call.is_masking.set(!(is_git(call) && may_commit()));
+        call.is_masking.set(!(is_git(call) && may_be_committed(&call.session.policy.files, path)));
     }
 
     fn masked_file<'a>(&'a self, call: &'a Call<'_>, node: &'a Node, mask: &'a Mask) -> MaskedFile<'a> {
@@ -84,10 +87,14 @@ impl Files {
                     .and(Err(nix::errno::Errno::EACCES.into()));
             }
         };
+        let content: &[u8] = version.as_ref().unwrap_or(&real);
+        if call.shows_doubts.get() && secrets.iter().all(|one| one.is_mere_doubt(content)) {
+            return Ok(content.to_vec());
+        }
         if !secrets.is_empty() && self.told_masked.lock().insert(node.path.clone()) {
             drop(call.session.gate().note_masked(&call.caller, &node.path, rule, secrets.len()));
         }
-        Ok(file.with_placeholders(version.as_ref().unwrap_or(&real), &secrets))
+        Ok(file.with_placeholders(content, &secrets))
     }
 
     /// `version` of `node` as the session may see it, whether or not the file has a mask.

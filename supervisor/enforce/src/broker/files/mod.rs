@@ -166,6 +166,7 @@ impl Files {
 
     pub fn end_call(&self, call: &Call<'_>) {
         call.is_masking.set(false);
+        call.shows_doubts.set(false);
         let Held { changes, reservation, copied_up, deleted } = call.held.take();
         if reservation.is_some() {
             call.inspection.wait_in_place(false);

@@ -15,7 +15,7 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl, openat};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::stat::Mode;
 use nix::unistd::{UnlinkatFlags, ftruncate, unlinkat};
-use policy::files::Access;
+use policy::files::{Access, GIT_UNMASKED};
 use store::state::State;
 use store::{Keeps, Target, Transaction, Writer};
 use sys::fs;
@@ -24,6 +24,7 @@ use super::Files;
 use super::caches::discard;
 use super::checkouts::is_checkout;
 use super::directories::is_listing;
+use super::judge::Judged;
 use super::masks::Masking;
 use super::metadata::note_set_id;
 use super::save::{InPlace, Prepared};
@@ -184,7 +185,9 @@ impl Files {
             masking = self.mask_for_reading(call, &node);
             call.is_masking.set(false);
             masking.iter().for_each(|_| Self::begin_masking(call, &node.path));
-            self.judge_file(call, &node, access)?.permit
+            let Judged { verdict, permit } = self.judge_file(call, &node, access)?;
+            call.shows_doubts.set(std::ptr::eq(verdict.rule, &GIT_UNMASKED));
+            permit
         };
         Ok(Opening::Plain(node, permit, masking))
     }

@@ -13,11 +13,13 @@ use bstr::ByteSlice;
 use rustc_hash::FxHashSet;
 use script::{Command, Script, Word};
 
-use super::lines::assignments;
-use super::{Found, Programs, Syntax, free_text};
+use super::lines::MAX_NAME;
+use super::{Found, MAX_FOUND, Programs, Syntax};
 
 /// The shells' words that a command follows.
 const KEYWORDS: &str = "if then else elif while until do ! time and or not begin command builtin exec eval trap noglob";
+/// How deep code in quotes is followed, as in an alias that calls `sh -c`.
+const MAX_QUOTING: usize = 4;
 
 fn is_one_of(list: &str, word: &[u8]) -> bool {
     list.split(' ').any(|it| it.as_bytes() == word)
@@ -40,11 +42,13 @@ struct Search<'a> {
 pub fn find(text: &[u8], syntax: Syntax, programs: &Programs) -> Result<Vec<Found>, String> {
     let doubt: Doubt = if syntax == Syntax::Envrc { Doubt::Hide } else { Doubt::ShowSettings };
     let mut search: Search<'_> = Search::new(text, programs, doubt);
-    search.script(0..text.len())?;
+    search.run(0..text.len())?;
     let Search { named, mut doubtful, code, .. } = search;
+    // The search has stopped at the limit, which the caller must see.
+    let is_cut_short: bool = doubtful.len() > MAX_FOUND;
     // A value must stay as it is if the code tests for it. A session can write to `.envrc`, and could try guesses that way.
     doubtful.retain(|one| match syntax {
-        Syntax::Shell => !code.contains(&text[one.range.clone()]),
+        Syntax::Shell => is_cut_short || !code.contains(&text[one.range.clone()]),
         _ => syntax != Syntax::ShellVariables,
     });
     let is_bare = |word: &Range<usize>| {
@@ -59,7 +63,7 @@ pub fn find(text: &[u8], syntax: Syntax, programs: &Programs) -> Result<Vec<Foun
 /// The secrets in the operands of a command line that a setting holds.
 pub fn in_command(text: &[u8], line: Range<usize>, programs: &Programs) -> Result<Vec<Found>, String> {
     let mut search: Search<'_> = Search::new(text, programs, Doubt::ShowSettings);
-    search.script(line)?;
+    search.run(line)?;
     Ok(search.named.into_iter().chain(search.doubtful).collect())
 }
 
@@ -72,22 +76,10 @@ impl<'a> Search<'a> {
         self.text[word.whole.clone()].trim_with(|it| "\\\"'".contains(it))
     }
 
-    fn script(&mut self, range: Range<usize>) -> Result<(), String> {
+    fn run(&mut self, range: Range<usize>) -> Result<(), String> {
         let script: Script = script::parse(self.text, range)?;
-        for command in &script.commands {
-            self.passwords(command, &script, self.doubt);
-            self.command(command, &script)?;
-        }
-        for part in script.texts.iter().chain(&script.comments) {
-            self.named.extend(assignments(&self.text[..part.end], part.start, self.doubt));
-        }
-        for comment in script.comments {
-            // People switch a line off by making it a comment.
-            let former: Script = script::parse(self.text, comment.clone()).unwrap_or_default();
-            former.commands.iter().for_each(|command| self.passwords(command, &former, Doubt::Show));
-            self.doubtful.extend(free_text::in_prose(self.text, comment));
-        }
-        Ok(())
+        self.named_in(&script, self.doubt, 0);
+        self.doubtful_in(&script)
     }
 
     /// The name that `word` assigns to, and the literals of the value.
@@ -116,6 +108,7 @@ impl<'a> Search<'a> {
             previous = spelling;
             spelling.starts_with(b"-")
                 || option.starts_with(b"--") && option.len() > 2 && !option.contains(&b'=') && !spelling.contains(&b' ')
+                || spelling.first().is_some_and(u8::is_ascii_digit) && self.programs.is_launcher(option)
                 || is_one_of(KEYWORDS, spelling)
                 || self.programs.is_launcher(spelling) && !spelling.contains(&b' ')
                 || self.assigned(word).is_some()
@@ -139,7 +132,7 @@ impl<'a> Search<'a> {
                 .any(|it| it == long || !it.starts_with(b"--") && it.contains(&letter))
         };
         let (first, values) = words.split_first().filter(|_| !has(b'q', b"--query") && !has(b'e', b"--erase"))?;
-        let name: &str = self.spelling(first).to_str().ok()?.split(':').next()?;
+        let name: &str = self.spelling(first).to_str().ok()?.split(':').next().filter(|name| name.len() <= MAX_NAME)?;
         // These are about the keyboard, or about the words of a command line.
         let is_code: bool = name.ends_with("key_bindings")
             || has(b'l', b"--local") && is_one_of("key keys token tokens", name.as_bytes());

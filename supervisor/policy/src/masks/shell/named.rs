@@ -6,9 +6,9 @@ use base::paths;
 use base::secrets::values::{self, Doubt};
 use bstr::ByteSlice;
 
-use super::Search;
-use super::script::{Command, Script, Word};
-use crate::masks::lines::{doubt_for, is_name_byte, judged, word_at};
+use super::script::{self, Command, Script, Word};
+use super::{MAX_QUOTING, Search};
+use crate::masks::lines::{MAX_NAME, assignments, doubt_for, is_name_byte, judged, word_at};
 use crate::masks::programs::PasswordOptions;
 use crate::masks::{Found, MAX_FOUND};
 
@@ -17,17 +17,37 @@ const MAX_WORDS: usize = 32;
 const MAX_VALUE: usize = 1024;
 
 impl Search<'_> {
-    /// `doubt` holds for the variables in capitals.
-    pub(super) fn passwords(&mut self, command: &Command, script: &Script, doubt: Doubt) {
+    /// `doubt` holds for the variables in capitals. `quoting` counts the quotes and comments around the script.
+    pub(super) fn named_in(&mut self, script: &Script, doubt: Doubt, quoting: usize) {
+        script.commands.iter().for_each(|command| self.passwords(command, script, doubt));
+        for [name, value] in script.defaults.iter().filter(|[name, _]| name.len() <= MAX_NAME) {
+            self.named.extend(judged(self.text, &self.text[name.clone()].to_str_lossy(), value.clone(), Doubt::Show));
+        }
+        for part in script.literals.iter().chain(&script.comments) {
+            if quoting == 0 {
+                self.named.extend(assignments(&self.text[..part.end], part.start, doubt));
+            }
+            // Any text may be code, such as a command for another program, or a line that is switched off.
+            if quoting < MAX_QUOTING && self.text[part.clone()].contains(&b' ') {
+                self.named_in(&script::parse(self.text, part.clone()).unwrap_or_default(), Doubt::Show, quoting + 1);
+            }
+        }
+    }
+
+    fn passwords(&mut self, command: &Command, script: &Script, doubt: Doubt) {
         for (at, word) in command.words.iter().enumerate().take(MAX_WORDS) {
             self.after_options(paths::base_name(self.spelling(word)), &command.words[at + 1..]);
         }
+        command.words.iter().for_each(|word| self.options_in_variable(word));
         let is_alias: bool = command.words.first().is_some_and(|first| self.spelling(first) == b"alias");
         let words = command.words.iter().flat_map(|word| word.items.iter().chain([word])).chain(&command.inputs);
         words.filter(|_| !is_alias).for_each(|word| self.value_in(word, doubt));
         for pair in command.words.windows(2) {
             let option = self.spelling(&pair[0]).to_str_lossy();
-            let is_secret: bool = option.starts_with("--") && !option.contains('=') && values::is_secret_name(&option);
+            let is_secret: bool = option.starts_with("--")
+                && option.len() <= MAX_NAME
+                && !option.contains('=')
+                && values::is_secret_name(&option);
             let values = pair[1]
                 .literals
                 .iter()
@@ -36,7 +56,8 @@ impl Search<'_> {
             self.named
                 .extend(values.flat_map(|it| judged(self.text, &option, it, Doubt::Show)).collect::<Vec<Found>>());
         }
-        let mut fed: Vec<&Word> = command.inputs.iter().filter(|_| self.reads_password(command)).collect();
+        let is_fed: bool = !command.inputs.is_empty() && self.reads_password(command);
+        let mut fed: Vec<&Word> = command.inputs.iter().filter(|_| is_fed).collect();
         match command.words[self.program_in(&command.words)..].split_first().map(|(it, rest)| (self.spelling(it), rest))
         {
             Some((b"set" | b"setenv" | b"SETUVAR", operands)) => {
@@ -69,7 +90,9 @@ impl Search<'_> {
             };
             let Some(sign) = sign.map(|at| literal.start + at) else { continue };
             let length: usize = self.text[literal.start..sign].iter().rev().take_while(|&&it| is_name_byte(it)).count();
-            let Some(name) = Some(sign - length..sign).filter(|name| !name.is_empty()) else { continue };
+            let Some(name) = Some(sign - length..sign).filter(|name| (1..=MAX_NAME).contains(&name.len())) else {
+                continue;
+            };
             let name = self.text[name].to_str_lossy();
             let (doubt, end): (Doubt, usize) = (doubt_for(&name, doubt), word.whole.end.min(sign + MAX_VALUE));
             let rest = || word.literals[index..].iter().map(|it| it.start.max(sign + 1)..it.end);
@@ -107,11 +130,18 @@ impl Search<'_> {
         of_sudo.any(|option| option.contains(&b'S') || asks(option)) || words().any(asks) && !self.is_plain(command)
     }
 
-    /// Notes the values of the password options of `program`, which may be the name of a variable such as `MYSQL_OPTS`.
-    pub(super) fn after_options(&mut self, program: &[u8], words: &[Word]) {
-        let is_named =
-            |name: &String| program.get(..name.len()).is_some_and(|it| it.eq_ignore_ascii_case(name.as_bytes()));
-        for entry in self.programs.password_options.iter().filter(|entry| entry.programs.iter().any(is_named)) {
+    /// The variable's name may tell the program, as `MYSQL_OPTS` does.
+    fn options_in_variable(&mut self, word: &Word) {
+        let is_known = |(name, _): &(&str, _)| self.programs.password_options(name.as_bytes()).next().is_some();
+        let Some((name, value)) = self.assigned(word).filter(is_known) else { return };
+        for literal in value {
+            let commands: Vec<Command> = script::parse(self.text, literal).unwrap_or_default().commands;
+            commands.iter().for_each(|command| self.after_options(name.as_bytes(), &command.words));
+        }
+    }
+
+    fn after_options(&mut self, program: &[u8], words: &[Word]) {
+        for entry in self.programs.password_options(program) {
             let passwords = (0..words.len()).filter_map(|at| self.password_at(&words[at..], entry));
             self.named.extend(Found::all(&program.to_str_lossy(), passwords.collect(), 0).collect::<Vec<Found>>());
         }

@@ -7,6 +7,7 @@ use bstr::ByteSlice;
 use crate::masks::lines::{LINE_ENDS, past, until};
 
 const MAX_DEPTH: usize = 64;
+const MAX_EXPRESSION: usize = 1024;
 const WORD_ENDS: &[u8] = b" \t\r\n;&|<>()";
 
 #[derive(Clone, Default)]
@@ -33,8 +34,10 @@ pub struct Script {
     /// All commands, those in substitutions too.
     pub commands: Vec<Command>,
     pub comments: Vec<Range<usize>>,
-    /// The literals of all words, and the text inside each `${NAME:-default}`.
-    pub texts: Vec<Range<usize>>,
+    /// The literals of all words.
+    pub literals: Vec<Range<usize>>,
+    /// The name and the value of each `${NAME:-value}` and its kin.
+    pub defaults: Vec<[Range<usize>; 2]>,
 }
 
 struct Parser<'a> {
@@ -54,6 +57,10 @@ pub fn parse(text: &[u8], range: Range<usize>) -> Result<Script, String> {
         Parser { text: &text[..range.end], at: range.start, depth: 0, is_too_deep: false, script, documents };
     parser.list(None);
     if parser.is_too_deep { Err(format!("it nests more than {MAX_DEPTH} commands")) } else { Ok(parser.script) }
+}
+
+fn name_length(text: &[u8]) -> usize {
+    text.iter().take_while(|&&byte| byte.is_ascii_alphanumeric() || byte == b'_').count()
 }
 
 impl Parser<'_> {
@@ -90,11 +97,7 @@ impl Parser<'_> {
                 (b'\\', Some(b'\n')) => self.skip(2),
                 // In zsh, `(#i)` is a flag of a pattern.
                 (b'#', _) if !self.text[..self.at].ends_with(b"(") => self.comment(),
-                (b'(', Some(b'(')) => self.skip_nested(b'(', b')'),
-                (b'(', _) => {
-                    self.skip(1);
-                    self.list(Some(b')'));
-                }
+                (b'(', _) => self.parentheses(),
                 (b'<' | b'>', _) => self.redirection(index, closer),
                 (b'|', next) if next != Some(&b'|') && !self.text[..self.at].ends_with(b"|") => {
                     self.skip(1);
@@ -157,15 +160,15 @@ impl Parser<'_> {
             let lines = self.rest().lines_with_terminator().take_while(|line| line.trim_ascii() != end);
             let whole: Range<usize> = start..start + lines.map(<[u8]>::len).sum::<usize>();
             self.at = until(self.text, whole.end, "\n");
-            self.script.texts.push(whole.clone());
+            self.script.literals.push(whole.clone());
             self.script.commands[command].inputs.push(Word { literals: vec![whole.clone()], whole, items: Vec::new() });
         }
     }
 
-    /// Skips from an `opener` past its `closer`, or to the end of the line.
+    /// Skips from an `opener` past its `closer`, to the end of the line, or as far as an expression is taken to go.
     fn skip_nested(&mut self, opener: u8, closer: u8) {
-        let mut open: usize = 0;
-        while let Some(&byte) = self.rest().first().filter(|&&byte| byte != b'\n') {
+        let (mut open, end): (usize, usize) = (0, self.at + MAX_EXPRESSION);
+        while let Some(&byte) = self.rest().first().filter(|&&byte| byte != b'\n' && self.at < end) {
             self.skip(if byte == b'\\' { 2 } else { 1 });
             open = open + usize::from(byte == opener) - usize::from(byte == closer);
             if open == 0 {
@@ -181,21 +184,46 @@ impl Parser<'_> {
         self.skip(1);
         match self.rest() {
             _ if is_backquote => drop(self.list(Some(b'`'))),
-            [b'(', b'(', ..] => self.skip_nested(b'(', b')'),
-            [b'(', ..] => {
-                self.skip(1);
-                self.list(Some(b')'));
-            }
+            [b'(', ..] => self.parentheses(),
             [b'{', ..] => {
                 self.skip_nested(b'{', b'}');
-                let sign: usize = until(&self.text[..self.at], start + 2, ":$");
-                if matches!(self.text[sign..self.at], [b':', b'-' | b'=', .., b'}']) {
-                    self.script.texts.push(start + 2..self.at);
-                    word.literals.push(sign + 2..until(&self.text[..self.at - 1], sign + 2, "$`"));
-                }
+                self.default_value(start + 2..self.at, word);
             }
             [b'#' | b'?' | b'@' | b'*' | b'$' | b'!', ..] => self.skip(1),
-            rest => self.skip(rest.iter().take_while(|&&byte| byte.is_ascii_alphanumeric() || byte == b'_').count()),
+            rest => self.skip(name_length(rest)),
+        }
+    }
+
+    /// `inside` is the text after a `${`, with the closing brace.
+    fn default_value(&mut self, inside: Range<usize>, word: &mut Word) {
+        let text: &[u8] = self.text[..inside.end].strip_suffix(b"}").unwrap_or(&self.text[..inside.end]);
+        let name: Range<usize> = inside.start..inside.start + name_length(&text[inside.start..]);
+        let sign: usize = past(text, name.end, ":");
+        if matches!(text.get(sign), Some(b'-' | b'=' | b'+')) {
+            let start: usize = past(text, sign + 1, "\"'");
+            let value: Range<usize> = start..until(text, start, "$`\"'");
+            self.script.defaults.extend((text[sign] != b'+').then(|| [name, value.clone()]));
+            word.literals.push(value);
+        }
+    }
+
+    /// Skips `((…))` if it is arithmetic, and not a list that starts with another.
+    fn skip_arithmetic(&mut self) -> bool {
+        let start: usize = self.at;
+        let is_arithmetic: bool = self.rest().starts_with(b"((") && {
+            self.skip(1);
+            self.skip_nested(b'(', b')');
+            self.rest().starts_with(b")")
+        };
+        self.at = if is_arithmetic { self.at + 1 } else { start };
+        is_arithmetic
+    }
+
+    /// Reads what starts with the parenthesis here.
+    fn parentheses(&mut self) {
+        if !self.skip_arithmetic() {
+            self.skip(1);
+            self.list(Some(b')'));
         }
     }
 
@@ -227,7 +255,7 @@ impl Parser<'_> {
         word.literals.push(start..self.at);
         word.literals.retain(|literal| !literal.is_empty());
         word.whole.end = self.at;
-        self.script.texts.extend(word.literals.iter().cloned());
+        self.script.literals.extend(word.literals.iter().cloned());
         if self.text[word.whole.clone()].ends_with(b"=") && self.rest().starts_with(b"(") {
             self.skip(1);
             let lines: Vec<usize> = self.list(Some(b')'));
