@@ -273,10 +273,11 @@ fn in_tmux_a_popup_asks_and_the_agents_pane_is_left_alone() {
     let [outer, scene] = [(); 2].map(|()| Scene::new(users()[0]));
     configure(&scene, "");
     let (pane, screen) = (Terminal::open(&scene, &[]), Terminal::open(&outer, &[]));
-    screen.enter(&format!("TMUX= tmux -S {}/tmux.socket attach", scene.home.display()));
-    wait_until("it is attached", || !pane.control(&["list-clients"]).is_empty());
     let socket = "tmux -S ~/tmux.socket send-keys Right Enter 2> /dev/null || echo closed";
     pane.enter(&format!("clear; supervise --quiet -- bash -c '{socket}; exec 2> /dev/null; for f in a b c d; do touch $f; done; echo ended'"));
+    // The first question comes while nobody is attached.
+    scene.question();
+    screen.enter(&format!("TMUX= tmux -S {}/tmux.socket attach", scene.home.display()));
     let asks = |name: &str| {
         wait_until("the popup asks", || {
             [&format!("run        touch {name}"), "[Deny]"].iter().all(|part| screen.screen().contains(part))

@@ -372,6 +372,7 @@ fn a_login_that_the_agent_stores_in_a_session_is_masked_from_then_on() {
 fn git_gets_a_file_of_mere_doubts_after_a_question_and_one_with_a_secret_never() {
     guard("git-unmasked", "git init -q; echo '# shellcheck disable=SC1091' > .envrc", "git add -A");
     guard("envrc-secrets", "git init -q; echo 'export A=xyzzy A_KEY=a1' > .envrc", "git add -A");
+    guard("envrc-secrets", "git init -q; echo 'mysql -pxyzzy' > .envrc", "git add -A");
     each_user(|scene| {
         let (old, new) = ("use flake\n", "use flake\nexport RUST_LOG=info,xyzzy=warn\n");
         scene.write(".envrc", old);
@@ -380,9 +381,11 @@ fn git_gets_a_file_of_mere_doubts_after_a_question_and_one_with_a_secret_never()
         let session = scene.attended(&mut scene.session(&[], "cat .envrc; git commit -qam b"));
         let question = scene.question();
         assert!(question.to_string().contains("RUST_LOG in line 2"), "{question}");
-        scene.cli(&["approve", question["id"].as_str().unwrap(), "--session"]).ok();
+        scene.cli(&["approve", question["id"].as_str().unwrap(), "--always"]).ok();
         session.finish().ok().says("RUST_LOG=supervise-masked-");
         scene.plain("git show HEAD:.envrc; git status -s").ok().prints(new);
+        scene.write(".envrc", new.replace("xyzzy", "plugh"));
+        assert!(!scene.supervised(&[], "git diff").failed().stdout.contains("plugh"));
     });
 }
 
@@ -405,4 +408,28 @@ fn a_masked_comment_cannot_be_uncovered_beside_a_decoy() {
         assert!(!scene.supervised(&[], script).ok().stdout.contains("sesame"));
         scene.plain(script).ok().says("sesame");
     });
+}
+
+#[test]
+fn a_copy_from_an_earlier_session_gets_the_right_values_or_is_refused() {
+    let real = "# ask Priya\n# old: Xk29q7\n# prod password: First1\n# test password: Second2\nAPI_KEY=Third3\n";
+    for (change, expected) in [
+        ("cat", real.to_owned()),
+        ("grep -v prod", real.replace("# prod password: First1\n", "")),
+        ("sed s/API_KEY/NEW_KEY/", real.to_owned()),
+        ("head -n 1", "# ask Priya\n".to_owned()),
+    ] {
+        each_user(|scene| {
+            scene.write(".env", real);
+            scene.supervised(&[], "cp .env copy").ok();
+            let script = format!("{change} copy > new; mv new .env || true; touch done");
+            let session = scene.attended(&mut scene.session(&[], &script));
+            wait_until("the change is over", || {
+                scene.questions().iter().for_each(|it| drop(scene.cli(&["approve", it["id"].as_str().unwrap()])));
+                scene.has("done")
+            });
+            let ran = session.finish().ok();
+            assert_eq!(scene.read(".env"), expected, "{ran}");
+        });
+    }
 }

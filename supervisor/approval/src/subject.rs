@@ -8,6 +8,7 @@ use base::{paths, random, text};
 use enforce::Session;
 use enforce::tasks::Caller;
 use policy::deletion::MASS_DELETION;
+use policy::files::GIT_UNMASKED;
 use policy::grant::{Asked, Grant};
 use policy::identity::Act;
 use policy::mixed::{CHECKOUT, CLONE};
@@ -82,8 +83,10 @@ impl<'a> Subject<'a> {
         [&self.verdict.rule.id, self.action.name()].into_iter().for_each(|part| add(part.as_bytes()));
         match self.action {
             _ if self.is_mass_deletion() => add(&self.caller.image.author.identity),
-            // The reason has the hash of the new content.
-            Action::File { path, .. } if std::ptr::eq(self.verdict.rule, &CHECKOUT) => {
+            // The reason has the hash of the content.
+            Action::File { path, .. }
+                if [&CHECKOUT, &GIT_UNMASKED].iter().any(|it| std::ptr::eq(self.verdict.rule, *it)) =>
+            {
                 [paths::bytes(path), self.verdict.reason().as_bytes()].into_iter().for_each(&mut add)
             }
             Action::File { path, .. } | Action::Socket(path) | Action::Debug(path) => add(paths::bytes(path)),

@@ -13,6 +13,8 @@ use parking_lot::Mutex;
 
 use super::{Answer, Channel, Open, Question};
 
+const RETRY: Duration = Duration::from_secs(1);
+
 struct Tmux {
     program: PathBuf,
     pane: String,
@@ -59,17 +61,19 @@ impl Channel for Tmux {
         ]);
         tmux.arg([std::ffi::OsStr::new("XDG_STATE_HOME"), self.state_home.as_os_str()].join("=".as_ref()));
         tmux.arg(std::env::current_exe()?).args(["pending", "--popup", &question.id]);
-        let mut child = tmux
-            .stdin(Stdio::null())
-            .stdout(Stdio::null())
-            .stderr(Stdio::piped())
-            .spawn()
-            .context("cannot run tmux")?;
-        let complaint = child.stderr.take().map(std::io::read_to_string).transpose()?.unwrap_or_default();
-        // This can fail, because the tracer may already have reaped the child.
-        child.wait().log_error();
-        // It is not an error if no client is attached, because nobody would have seen the popup.
-        ensure!(complaint.is_empty() || complaint.starts_with("no current client"), "{}", complaint.trim());
+        // Someone may attach to the tmux session while the question is open.
+        while !show(&mut tmux)? && open.settled(RETRY).is_none() {}
         Ok(None)
     }
+}
+
+/// Runs the command for a popup until that closes. Returns false if no client is attached to show it.
+fn show(tmux: &mut Command) -> anyhow::Result<bool> {
+    let mut child =
+        tmux.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().context("cannot run tmux")?;
+    let complaint = child.stderr.take().map(std::io::read_to_string).transpose()?.unwrap_or_default();
+    // This can fail, because the tracer may already have reaped the child.
+    child.wait().log_error();
+    ensure!(complaint.is_empty() || complaint.starts_with("no current client"), "{}", complaint.trim());
+    Ok(complaint.is_empty())
 }

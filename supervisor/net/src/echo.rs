@@ -44,6 +44,13 @@ impl Echoes {
         self.secrets.is_empty() && self.dummies.is_empty()
     }
 
+    pub fn for_status(mut self, status: StatusCode) -> Self {
+        if status.is_client_error() || status.is_server_error() {
+            self.secrets.append(&mut self.dummies);
+        }
+        self
+    }
+
     pub fn overwrite(&self, text: &mut [u8]) {
         self.overwrite_part(text, false);
     }
@@ -72,9 +79,7 @@ impl Echoes {
     }
 
     pub fn clean(mut self, answer: Response<Incoming>) -> Result<Response<Body>, Failure> {
-        if answer.status().is_client_error() || answer.status().is_server_error() {
-            self.secrets.append(&mut self.dummies);
-        }
+        self = self.for_status(answer.status());
         if self.secrets.is_empty() {
             return Ok(answer.map(|body| body.map_err(io::Error::other).boxed()));
         }

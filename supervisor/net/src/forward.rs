@@ -140,6 +140,7 @@ impl Exchange<'_> {
             hidden.or((!answered.status.is_success()).then_some(answer)).ok_or_else(unreadable)?;
         Secrets(self.client.session.vault.secrets_for(&self.site.destination, self.site.is_tls))
             .swap(&mut Default::default())
+            .for_status(answered.status)
             .overwrite(&mut hidden);
         Ok(bodies::response(answered.status, "application/json", hidden))
     }

@@ -27,6 +27,7 @@ pub mod settings;
 pub mod source;
 mod surroundings;
 mod tools;
+mod tree_search;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -240,10 +241,11 @@ impl Profile {
 
     /// Also protects the targets of the links deep in the workspace, for which a session searches in the background.
     pub fn with_all_links(mut self) -> anyhow::Result<Self> {
-        let mut walk: links::Walk<'_> = links::Walk::new(&self.policy, true);
-        let output: Vec<PathBuf> = walk.sources();
-        walk.output(&output);
-        walk.failure.map_or(Ok(walk.found), Err).map_err(anyhow::Error::msg)?.protect(&mut self.policy.files);
+        let (in_sources, output) = links::Found::in_sources(&self.policy, true);
+        for found in [in_sources, links::Found::in_output(&self.policy, &output, true)] {
+            found.failure.iter().try_for_each(|failure| Err(anyhow::anyhow!("{failure}")))?;
+            found.protect(&mut self.policy.files);
+        }
         Ok(self)
     }
 

@@ -5,21 +5,22 @@ use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use base::{files, paths, text};
-use nix::errno::Errno;
-use nix::fcntl::OFlag;
-use nix::sys::stat::Mode;
-use nix::unistd::{AccessFlags, access};
+use base::{files, paths};
 use policy::Policy;
 use policy::files::{FilePolicy, Link, is_kernels};
 
 use super::surroundings::ON_PATH;
+use super::tree_search;
 
 #[derive(Default)]
 pub struct Found {
     pub links: Vec<Link>,
     /// The directories in which a new entry could be a further link.
     pub directories: BTreeSet<PathBuf>,
+    /// Why a directory could not be searched.
+    pub failure: Option<String>,
+    /// See [`tree_search::search`].
+    opens_closed: bool,
 }
 
 impl Found {
@@ -53,7 +54,7 @@ impl Found {
             if root.ancestors().any(|above| searched.contains(above)) {
                 continue;
             }
-            files::search(&root, |entry| {
+            let result: Result<(), String> = tree_search::search(&root, self.opens_closed, &mut |entry, _| {
                 let name: PathBuf = paths::join(&top, paths::below(&entry.path, &root).unwrap_or_default());
                 let link: Option<&Link> = entry.is_symlink.then(|| self.add(policy, &name, Some(&root))).flatten();
                 let target: Option<PathBuf> =
@@ -65,6 +66,7 @@ impl Found {
                 }
                 is_entered
             });
+            self.failure = self.failure.take().or(result.err());
             searched.insert(root);
         }
     }
@@ -80,6 +82,52 @@ impl Found {
 
     pub(super) fn protect(&self, policy: &mut FilePolicy) {
         self.links.iter().for_each(|link| policy.protect_target(link));
+    }
+
+    /// Searches the workspace for the protected names that rules match at any depth. Returns the directories of build output
+    /// too, which are left to [`Self::in_output`].
+    pub fn in_sources(policy: &Policy, opens_closed: bool) -> (Self, Vec<PathBuf>) {
+        let (mut found, mut output) = (Self { opens_closed, ..Self::default() }, Vec::new());
+        found.walk(policy, &policy.files.workspace, Some(&mut output));
+        (found, output)
+    }
+
+    pub fn in_output(policy: &Policy, directories: &[PathBuf], opens_closed: bool) -> Self {
+        let mut found: Self = Self { opens_closed, ..Self::default() };
+        directories.iter().for_each(|directory| found.walk(policy, directory, None));
+        found
+    }
+
+    /// Installed packages, which the rules exempt, are left out.
+    fn walk(
+        &mut self,
+        Policy { files: policy, deletion, .. }: &Policy,
+        root: &Path,
+        mut output: Option<&mut Vec<PathBuf>>,
+    ) {
+        let is_installed = |path: &Path| policy.unsearched.iter().any(|name| paths::name(path) == name.as_bytes());
+        // Of a git directory, only these lead to hooks.
+        let is_gits = |path: &Path| {
+            let is_inside: bool = path.parent().is_some_and(|above| paths::git_directory_of(above) == Some(above));
+            is_inside && !["hooks", "modules"].iter().any(|name| path.ends_with(name))
+        };
+        let is_output = |path: &Path| policy.origin.is_none() && deletion.disposable.contains(path);
+        let result: Result<(), String> = tree_search::search(root, self.opens_closed, &mut |entry, is_opened| {
+            let path: &Path = &entry.path;
+            let real: Option<PathBuf> = match (entry.is_symlink, &mut output) {
+                (true, _) if policy.protects(path) => self.add(policy, path, None).map(|link| link.real.clone()),
+                _ if !entry.is_dir || is_installed(path) || is_gits(path) => None,
+                _ if !path.ends_with(".git") && is_searched(policy, path) => Some(path.to_owned()),
+                (_, Some(output)) if !is_opened && is_output(path) => {
+                    output.push(path.to_owned());
+                    None
+                }
+                _ => return true,
+            };
+            real.into_iter().for_each(|real| self.search(policy, path, real));
+            false
+        });
+        self.failure = self.failure.take().or(result.err());
     }
 
     /// Searches the paths that rules name in full.
@@ -99,91 +147,6 @@ impl Found {
             found.directories.extend(around.map(Path::to_owned));
         }
         found
-    }
-}
-
-/// A search of the workspace for the protected names that rules match at any depth. Installed packages, which the rules
-/// exempt, are left out.
-pub struct Walk<'a> {
-    policy: &'a Policy,
-    /// Whether a directory of the user's that lacks the right to list it gets that right for a moment.
-    opens_closed: bool,
-    pub found: Found,
-    /// Why a directory could not be searched.
-    pub failure: Option<String>,
-}
-
-impl<'a> Walk<'a> {
-    pub fn new(policy: &'a Policy, opens_closed: bool) -> Self {
-        Self { policy, opens_closed, found: Found::default(), failure: None }
-    }
-
-    /// Searches all but the build output, and returns the directories of that.
-    pub fn sources(&mut self) -> Vec<PathBuf> {
-        let mut output: Vec<PathBuf> = Vec::new();
-        self.below(&self.policy.files.workspace, Some(&mut output));
-        output
-    }
-
-    pub fn output(&mut self, directories: &[PathBuf]) {
-        directories.iter().for_each(|directory| self.below(directory, None));
-    }
-
-    fn below(&mut self, root: &Path, mut output: Option<&mut Vec<PathBuf>>) {
-        let Policy { files: policy, deletion, .. } = self.policy;
-        let is_installed = |path: &Path| policy.unsearched.iter().any(|name| paths::name(path) == name.as_bytes());
-        // Of a git directory, only these lead to hooks.
-        let is_gits = |path: &Path| {
-            let is_inside: bool = path.parent().is_some_and(|above| paths::git_directory_of(above) == Some(above));
-            is_inside && !["hooks", "modules"].iter().any(|name| path.ends_with(name))
-        };
-        let is_output = |path: &Path| policy.origin.is_none() && deletion.disposable.contains(path);
-        let mut closed: Vec<(PathBuf, Errno)> = Vec::new();
-        let unlisted: Vec<(PathBuf, Errno)> = files::search(root, |entry| {
-            let path: &Path = &entry.path;
-            let real: Option<PathBuf> = match entry.is_symlink {
-                true if policy.protects(path) => self.found.add(policy, path, None).map(|link| link.real.clone()),
-                _ if !entry.is_dir || is_installed(path) || is_gits(path) => None,
-                // Without the right to enter it, a directory can be listed, but its links cannot be read.
-                _ if self.opens_closed && access(path, AccessFlags::R_OK | AccessFlags::X_OK) == Err(Errno::EACCES) => {
-                    closed.push((path.to_owned(), Errno::EACCES));
-                    None
-                }
-                _ if !path.ends_with(".git") && is_searched(policy, path) => Some(path.to_owned()),
-                _ => return output.as_mut().filter(|_| is_output(path)).map(|all| all.push(path.to_owned())).is_none(),
-            };
-            real.into_iter().for_each(|real| self.found.search(policy, path, real));
-            false
-        });
-        for (directory, errno) in unlisted.into_iter().chain(closed) {
-            let errno: Option<Errno> = match errno {
-                // It is gone, no program can reach a link in it by its path, or it is a mount whose server has ended.
-                Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP | Errno::ENAMETOOLONG | Errno::ENOTCONN => None,
-                Errno::EACCES if self.opens_closed => self.below_closed(&directory).err(),
-                Errno::EACCES => None,
-                _ => Some(errno),
-            };
-            if let Some(errno) = errno {
-                self.failure = Some(format!("cannot search {} for symlinks: {}", text::path(&directory), errno.desc()));
-            }
-        }
-    }
-
-    /// A session could hide a link from the next one by taking a right from its directory. If we cannot give the right back,
-    /// the directory is another user's, and no session has done that.
-    fn below_closed(&mut self, directory: &Path) -> nix::Result<()> {
-        let flags: OFlag = OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
-        let Ok(handle) = nix::fcntl::open(directory, flags, Mode::empty()) else { return Ok(()) };
-        let mode: u32 = sys::fs::stat(&handle)?.permissions();
-        if mode & 0o500 == 0o500 || sys::fs::set_mode(&handle, mode | 0o500).is_err() {
-            return Ok(());
-        }
-        match is_searched(&self.policy.files, directory) && !directory.ends_with(".git") {
-            true => self.found.search(&self.policy.files, directory, directory.to_owned()),
-            false => self.below(directory, None),
-        }
-        // A mode that someone has set meanwhile stays.
-        if sys::fs::stat(&handle)?.permissions() == mode | 0o500 { sys::fs::set_mode(&handle, mode) } else { Ok(()) }
     }
 }
 

@@ -13,7 +13,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, InotifyEvent, WatchDescriptor};
 use policy::Policy;
 use policy::files::{FilePolicy, Link};
-use profile::links::{self, Found, Walk};
+use profile::links::{self, Found};
 use rustc_hash::FxHashMap;
 
 /// The start has just searched the fixed paths, and a short session is over by then.
@@ -95,15 +95,18 @@ impl Searches {
                 continue;
             }
             // Until the first search has ended, the session changes no mode.
-            let mut walk: Walk<'_> = Walk::new(policy, is_first);
-            match part {
-                Part::Sources => self.output = walk.sources(),
-                Part::Output => walk.output(&self.output),
+            let found: Found = match part {
+                Part::Sources => {
+                    let (found, output) = Found::in_sources(policy, is_first);
+                    self.output = output;
+                    found
+                }
+                Part::Output => Found::in_output(policy, &self.output, is_first),
+            };
+            if let Some(failure) = found.failure.filter(|_| is_first) {
+                enforce::abort(&failure);
             }
-            if let Some(error) = walk.failure.filter(|_| is_first) {
-                enforce::abort(&error);
-            }
-            protect(session, broker, walk.found.links);
+            protect(session, broker, found.links);
             is_first.then(|| session.link_search.finish(part));
             *due = Instant::now() + PAUSE.max(PAUSE_FACTOR * started.elapsed());
         }
@@ -120,7 +123,7 @@ pub fn follow(session: &Session, broker: &Broker) {
     let policy: &FilePolicy = &session.policy.first().files;
     loop {
         let started: Instant = Instant::now();
-        let Found { links, directories } = Found::at_fixed_paths(policy);
+        let Found { links, directories, .. } = Found::at_fixed_paths(policy);
         let duration: Duration = started.elapsed();
         protect(session, broker, links);
         let mut directories: Vec<PathBuf> = directories.into_iter().collect();

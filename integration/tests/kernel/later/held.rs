@@ -369,9 +369,15 @@ fn a_link_that_the_user_makes_in_mid_session_protects_its_target() {
 
 #[test]
 fn a_link_in_build_output_or_in_a_closed_directory_protects_its_target() {
-    for (directory, mode) in
-        [("build/site", "755"), ("tmp", "755"), ("web", "311"), ("web", "600"), ("web", "0"), ("dist/a", "0")]
-    {
+    for (directory, mode) in [
+        ("build/site", "755"),
+        ("tmp", "755"),
+        ("web", "311"),
+        ("web", "600"),
+        ("web", "0"),
+        (".claude/hooks", "311"),
+        ("dist/a", "0"),
+    ] {
         let setup = format!(
             "echo old > script; mkdir -p {directory}/app/.vscode; ln -s $PWD/script {directory}/app/.vscode/tasks.json
             chmod {mode} {directory}"

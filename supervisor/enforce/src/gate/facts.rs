@@ -9,7 +9,7 @@ use bstr::ByteSlice;
 use policy::Verdict;
 use policy::files::{Fact, FileFacts, MAX_COMPARED, is_public_pem};
 use policy::inspection::{FirstFailure, Inspector};
-use policy::masks::{Found, Mask};
+use policy::masks::{Found, Mask, PLACEHOLDER, are_mere_doubts};
 
 use super::MaskedFile;
 use crate::vault::Vault;
@@ -168,10 +168,14 @@ impl FileFacts for Facts<'_> {
         let content: Vec<u8> =
             self.provenance.is_gits_work(self.path).then(|| self.provenance.content(self.path))??;
         let found: Vec<Found> = self.secrets_in(mask, &content).ok()?;
+        let (vault, _) = self.provenance.vault().filter(|_| are_mere_doubts(&found) && !found.is_empty())?;
         let describe = |one: &Found| format!("{} in line {}", one.name, content[..=one.range.start].lines().count());
-        let named = found.iter().take(NAMED).map(describe).chain(text::more(found.len(), NAMED, ""));
-        let is_all_doubt: bool = !found.is_empty() && found.iter().all(|one| one.is_mere_doubt(&content));
-        is_all_doubt.then(|| text::escape(named.collect::<Vec<String>>().join(", ").as_bytes()))
+        let mut named: Vec<String> = found.iter().take(NAMED).map(describe).collect();
+        named.dedup();
+        named.extend(text::more(found.len(), NAMED, ""));
+        // An answer is remembered by the reason, and must not cover what is added to the file later.
+        let version: String = vault.placeholder(&self.path.to_string_lossy(), &content);
+        Some(format!("{}; version {}", text::escape(named.join(", ").as_bytes()), &version[PLACEHOLDER.len()..]))
     }
 
     fn is_masking(&self) -> bool {

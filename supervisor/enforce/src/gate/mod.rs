@@ -10,6 +10,7 @@ mod facts;
 pub(crate) mod failures;
 pub mod git_alias;
 mod masked;
+mod write_back;
 
 use std::io;
 use std::path::Path;

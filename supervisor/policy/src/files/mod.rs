@@ -194,6 +194,7 @@ impl FilePolicy {
         let by_rules = |lifts_masks: bool| self.rules.first_match(|rule, it| matches(lifts_masks, rule, it), granted);
         let mut verdict = Verdict::from(by_rules(is_masking));
         if verdict.decision() == Decision::Block
+            && reading
             && !is_masking
             && let Some((_, mask)) = self.mask_of(path, reading, facts).filter(|(rule, _)| !rule.locked)
             && let Some(names) = facts.doubts_before_git(mask).filter(|_| can_mask())

@@ -7,7 +7,7 @@ use base::secrets::values::{self, Doubt};
 use bstr::ByteSlice;
 
 use super::lines::{self, MAX_NAME};
-use super::{Found, MAX_FOUND};
+use super::{Certainty, Found, MAX_FOUND};
 
 /// The name that `--reveal` takes for the words of comments and messages.
 pub const COMMENTS: &str = "comments";
@@ -64,7 +64,9 @@ pub fn in_operand(text: &[u8], operand: Range<usize>, program: &str, name: &str)
     let name: &str = if name.len() > MAX_NAME { "" } else { name };
     let words = words_of(text, operand).filter(|word| !is_port(word));
     let parts = words.filter_map(|word| doubtful(text, word, name)).flat_map(|(parts, _)| parts);
-    Found::all(program, parts.take(MAX_FOUND + 1).collect(), 0).collect()
+    Found::all(program, parts.take(MAX_FOUND + 1).collect(), 0)
+        .map(|one| Found { certainty: Certainty::Doubtful, ..one })
+        .collect()
 }
 
 /// The doubtful words in text that is meant for people. Those that follow each other get one placeholder.
@@ -72,13 +74,15 @@ pub fn in_prose(text: &[u8], prose: Range<usize>) -> Vec<Found> {
     let mut found: Vec<Found> = Vec::new();
     for line in values::pieces(text, prose, b"\r\n") {
         let is_about_login = |word: &[u8]| ABOUT_LOGINS.iter().any(|it| word.eq_ignore_ascii_case(it.as_bytes()));
-        let is_sure: bool = text[line.clone()].fields_with(|it| !it.is_alphanumeric() && it != '_').any(is_about_login);
+        let names_login: bool =
+            text[line.clone()].fields_with(|it| !it.is_alphanumeric() && it != '_').any(is_about_login);
         for (parts, kind) in words_of(text, line).filter_map(|word| doubtful(text, word, "")) {
-            let is_faint: bool = kind == Kind::Unknown && !is_sure;
+            let certainty: Certainty =
+                if kind == Kind::Unknown && !names_login { Certainty::Faint } else { Certainty::Doubtful };
             for one in Found::all(COMMENTS, parts, 0) {
                 match found.last_mut().filter(|last| text.get(last.range.end..one.range.start) == Some(b" ")) {
-                    Some(last) => (last.range.end, last.is_faint) = (one.range.end, last.is_faint && is_faint),
-                    None => found.push(Found { is_faint, ..one }),
+                    Some(last) => (last.range.end, last.certainty) = (one.range.end, last.certainty.max(certainty)),
+                    None => found.push(Found { certainty, ..one }),
                 }
             }
             if found.len() > MAX_FOUND {

@@ -42,8 +42,7 @@ fn is_quote(byte: Option<&u8>) -> bool {
 
 pub(super) fn judged(text: &[u8], name: &str, value: Range<usize>, doubt: Doubt) -> impl Iterator<Item = Found> {
     let site: Option<String> = site_of(&text[value.clone()]);
-    let found = Found::all(name, values::secret_parts(name, &text[value.clone()], doubt), value.start);
-    found.map(move |one| Found { site: site.clone(), ..one })
+    Found::in_value(text, name, value, doubt).map(move |one| Found { site: site.clone(), ..one })
 }
 
 /// The value that starts at `start` and ends with its line or its closing quote, and where what follows it starts.

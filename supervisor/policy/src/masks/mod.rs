@@ -107,8 +107,19 @@ pub struct Found {
     pub site: Option<String>,
     /// The index of its entry in [`Mask::logins`].
     pub login: Option<usize>,
+    pub certainty: Certainty,
+}
+
+/// How sure it is that a masked value is a secret.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Certainty {
     /// It is a plain word in a comment, which is masked only beside another secret.
-    pub is_faint: bool,
+    Faint,
+    /// It is masked only because it is not plainly harmless.
+    Doubtful,
+    /// Its name, its place or its shape says that it is a secret.
+    #[default]
+    Sure,
 }
 
 impl Found {
@@ -117,10 +128,13 @@ impl Found {
         values::shifted(ranges, start).map(move |range| Self { name: name.clone(), range, ..Self::default() })
     }
 
-    /// Whether it is masked only because it is not plainly harmless.
-    pub fn is_mere_doubt(&self, content: &[u8]) -> bool {
-        let value: &OsStr = OsStr::from_bytes(&content[self.range.clone()]);
-        self.login.is_none() && self.site.is_none() && !self.name.is_empty() && !holds_secret(self.name.as_ref(), value)
+    /// The parts of `text[value]` that must not be shown.
+    fn in_value(text: &[u8], name: &str, value: Range<usize>, doubt: values::Doubt) -> impl Iterator<Item = Self> {
+        let parts = |doubt: values::Doubt| values::secret_parts(name, &text[value.clone()], doubt);
+        let all: Vec<Range<usize>> = parts(doubt);
+        let is_sure: bool = all.is_empty() || doubt == values::Doubt::Show || !parts(values::Doubt::Show).is_empty();
+        let certainty: Certainty = if is_sure { Certainty::Sure } else { Certainty::Doubtful };
+        Self::all(name, all, value.start).map(move |one| Self { certainty, ..one })
     }
 
     /// The last part of its name, such as `_authToken`.
@@ -179,6 +193,7 @@ impl Mask {
         let shift = |one: &Found| Found {
             range: one.range.start + skipped..one.range.end + skipped,
             login: self.login_of(&one.name),
+            certainty: self.login_of(&one.name).map_or(one.certainty, |_| Certainty::Sure),
             ..one.clone()
         };
         Ok(merged(&mut found).iter().map(shift).collect())
@@ -187,9 +202,13 @@ impl Mask {
 
 /// Git cannot commit a file that has a placeholder, so an unusual word in a comment does not give it its only one.
 pub fn drop_if_all_faint(found: &mut Vec<Found>) {
-    if found.iter().all(|one| one.is_faint) {
+    if found.iter().all(|one| one.certainty == Certainty::Faint) {
         found.clear();
     }
+}
+
+pub fn are_mere_doubts(found: &[Found]) -> bool {
+    found.iter().all(|one| one.certainty < Certainty::Sure)
 }
 
 /// The paths at which projects commit an example of the file at `path`.
@@ -211,7 +230,7 @@ fn merged(found: &mut Vec<Found>) -> &[Found] {
     found.dedup_by(|next, kept| {
         let overlaps: bool = next.range.start < kept.range.end;
         kept.range.end = if overlaps { kept.range.end.max(next.range.end) } else { kept.range.end };
-        kept.is_faint &= next.is_faint || !overlaps;
+        kept.certainty = if overlaps { kept.certainty.max(next.certainty) } else { kept.certainty };
         overlaps
     });
     found

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use base::secrets::values::{self, Doubt};
+use base::secrets::values::Doubt;
 use bstr::ByteSlice;
 use jsonc_parser::ast::Value as Json;
 use jsonc_parser::common::Ranged;
@@ -12,7 +12,7 @@ use toml_parser::lexer::TokenKind;
 use wildmatch::WildMatch;
 
 use super::arguments::Arguments;
-use super::{Found, MAX_FOUND, Mask, Syntax, free_text, lines, secret_of_token, shell, site_of};
+use super::{Found, MAX_FOUND, MAX_NAME, Mask, Syntax, free_text, lines, secret_of_token, shell, site_of};
 
 const MAX_KEY: usize = 8192;
 /// The tables of variables and headers. The other keys of a server name its program and its arguments.
@@ -135,7 +135,7 @@ impl<'a> Search<'a> {
 
     fn judge_code(&mut self, range: Range<usize>, key: &str) {
         match self.is_judged(key).then(|| shell::in_command(self.file, range, &self.mask.programs)) {
-            Some(Ok(found)) => self.found.extend(Found::all(key, found.into_iter().map(|one| one.range).collect(), 0)),
+            Some(Ok(found)) => self.add(found, key, None),
             Some(Err(mistake)) => self.mistake = Some(mistake),
             None => {}
         }
@@ -143,18 +143,21 @@ impl<'a> Search<'a> {
 
     fn judge(&mut self, range: Range<usize>, key: &str, (name, doubt): (&str, Doubt), site: Option<&str>) {
         let value: &[u8] = &self.file[range.clone()];
-        let parts: Vec<Range<usize>> = match self.mask.login_of(key) {
-            Some(_) => vec![secret_of_token(value)],
+        let found: Vec<Found> = match self.mask.login_of(key) {
+            Some(_) => Found::all(key, vec![secret_of_token(value)], range.start).collect(),
             None if self.is_judged(key) => {
-                let inside = lines::assignments(value, 0, Doubt::Show).into_iter().map(|one| one.range);
-                values::secret_parts(name, value, doubt).into_iter().chain(inside).collect()
+                let inside: Vec<Found> = lines::assignments(&self.file[..range.end], range.start, Doubt::Show);
+                Found::in_value(self.file, name, range, doubt).chain(inside).collect()
             }
             None => return,
         };
-        let site: Option<String> = site.map(str::to_owned);
-        self.found.extend(
-            Found::all(key, parts, range.start).take(MAX_FOUND + 1).map(|one| Found { site: site.clone(), ..one }),
-        );
+        self.add(found, key, site);
+    }
+
+    fn add(&mut self, found: Vec<Found>, key: &str, site: Option<&str>) {
+        let (name, site): (String, Option<String>) = (key.chars().take(MAX_NAME).collect(), site.map(str::to_owned));
+        let under_key = |one: Found| Found { name: name.clone(), site: site.clone(), ..one };
+        self.found.extend(found.into_iter().take(MAX_FOUND + 1).map(under_key));
     }
 }
 

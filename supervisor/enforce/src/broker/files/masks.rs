@@ -4,7 +4,7 @@ use std::path::Path;
 
 use policy::files::{Access, FilePolicy};
 use policy::inspection::Inspector;
-use policy::masks::{Found, Mask};
+use policy::masks::{Found, Mask, are_mere_doubts};
 use policy::mixed::MAX_SIZE;
 use policy::{Rule, Verdict};
 
@@ -88,7 +88,7 @@ impl Files {
             }
         };
         let content: &[u8] = version.as_ref().unwrap_or(&real);
-        if call.shows_doubts.get() && secrets.iter().all(|one| one.is_mere_doubt(content)) {
+        if call.shows_doubts.get() && are_mere_doubts(&secrets) {
             return Ok(content.to_vec());
         }
         if !secrets.is_empty() && self.told_masked.lock().insert(node.path.clone()) {
