@@ -384,6 +384,8 @@ fn git_gets_a_file_of_mere_doubts_after_a_question_and_one_with_a_secret_never()
         scene.cli(&["approve", question["id"].as_str().unwrap(), "--always"]).ok();
         session.finish().ok().says("RUST_LOG=supervise-masked-");
         scene.plain("git show HEAD:.envrc; git status -s").ok().prints(new);
+        scene.plain("git reset -q @~").ok();
+        scene.supervised(&[], "git diff").ok().says("xyzzy");
         scene.write(".envrc", new.replace("xyzzy", "plugh"));
         assert!(!scene.supervised(&[], "git diff").failed().stdout.contains("plugh"));
     });
@@ -410,26 +412,48 @@ fn a_masked_comment_cannot_be_uncovered_beside_a_decoy() {
     });
 }
 
+/// Runs `script`, and agrees to each change of `.env` that it asks about.
+fn edit_with_consent(scene: &Scene, script: &str) -> Ran {
+    let session = scene.attended(&mut scene.session(&[], &format!("trap 'touch done' EXIT; {script}")));
+    wait_until("the change is over", || {
+        scene.questions().iter().for_each(|it| drop(scene.cli(&["approve", it["id"].as_str().unwrap()])));
+        scene.has("done")
+    });
+    session.finish()
+}
+
 #[test]
 fn a_copy_from_an_earlier_session_gets_the_right_values_or_is_refused() {
-    let real = "# ask Priya\n# old: Xk29q7\n# prod password: First1\n# test password: Second2\nAPI_KEY=Third3\n";
+    let real = "# ask Priya\n# old: Xk29q7\n# API_KEY=First1\nAPI_KEY=Second2\nA_PW=Third3\nB=db://u:Third3@h\nC=x1y2\nC=z3z4\n";
     for (change, expected) in [
-        ("cat", real.to_owned()),
-        ("grep -v prod", real.replace("# prod password: First1\n", "")),
-        ("sed s/API_KEY/NEW_KEY/", real.to_owned()),
+        ("sed 1iPORT=1", format!("PORT=1\n{real}")),
+        ("grep -v A_PW", real.replace("A_PW=Third3\n", "")),
         ("head -n 1", "# ask Priya\n".to_owned()),
+        ("sed s/A_PW/NEW_PW/", real.to_owned()),
+        ("sed '4d; 3s/# //'", real.to_owned()),
     ] {
         each_user(|scene| {
             scene.write(".env", real);
             scene.supervised(&[], "cp .env copy").ok();
-            let script = format!("{change} copy > new; mv new .env || true; touch done");
-            let session = scene.attended(&mut scene.session(&[], &script));
-            wait_until("the change is over", || {
-                scene.questions().iter().for_each(|it| drop(scene.cli(&["approve", it["id"].as_str().unwrap()])));
-                scene.has("done")
-            });
-            let ran = session.finish().ok();
+            let ran = edit_with_consent(scene, &format!("{change} copy > new; mv new .env"));
             assert_eq!(scene.read(".env"), expected, "{ran}");
+        });
+    }
+}
+
+#[test]
+fn a_secret_can_be_renamed_or_switched_off_and_stays_closed_to_git() {
+    for (file, real, change) in [
+        (".env", "DB_PASSWORD=First1\n", "s/PASSWORD/OTHER/"),
+        (".env", "A_KEY=First1 # from Priya\n", "s/^/# /"),
+        (".npmrc", "//r.example/:_authToken=First1\n", "s/^/# /"),
+    ] {
+        each_user(|scene| {
+            scene.write(file, real);
+            let expected = scene.plain(&format!("git init -q; sed '{change}' {file}")).ok().stdout;
+            let ran =
+                edit_with_consent(scene, &format!("sed -i '{change}' {file}; cat {file}; git add {file}")).failed();
+            assert!(scene.read(file) == expected && !ran.stdout.contains("First1"), "{ran}");
         });
     }
 }

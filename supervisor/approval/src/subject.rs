@@ -8,7 +8,7 @@ use base::{paths, random, text};
 use enforce::Session;
 use enforce::tasks::Caller;
 use policy::deletion::MASS_DELETION;
-use policy::files::GIT_UNMASKED;
+use policy::files::{GIT_UNMASKED, MAX_COMPARED};
 use policy::grant::{Asked, Grant};
 use policy::identity::Act;
 use policy::mixed::{CHECKOUT, CLONE};
@@ -83,11 +83,14 @@ impl<'a> Subject<'a> {
         [&self.verdict.rule.id, self.action.name()].into_iter().for_each(|part| add(part.as_bytes()));
         match self.action {
             _ if self.is_mass_deletion() => add(&self.caller.image.author.identity),
-            // The reason has the hash of the content.
-            Action::File { path, .. }
-                if [&CHECKOUT, &GIT_UNMASKED].iter().any(|it| std::ptr::eq(self.verdict.rule, *it)) =>
-            {
+            // The reason has the hash of the new content.
+            Action::File { path, .. } if std::ptr::eq(self.verdict.rule, &CHECKOUT) => {
                 [paths::bytes(path), self.verdict.reason().as_bytes()].into_iter().for_each(&mut add)
+            }
+            // The answer must not cover what is added to the file later.
+            Action::File { path, .. } if std::ptr::eq(self.verdict.rule, &GIT_UNMASKED) => {
+                let content: Vec<u8> = base::files::read_small(path, MAX_COMPARED).unwrap_or_default();
+                [paths::bytes(path), &content].into_iter().for_each(&mut add)
             }
             Action::File { path, .. } | Action::Socket(path) | Action::Debug(path) => add(paths::bytes(path)),
             Action::Exec(command) => {

@@ -7,7 +7,7 @@ use base::paths;
 use base::recent::Recent;
 use parking_lot::{Mutex, RwLock};
 use policy::hosts::{Destination, HostPattern};
-use policy::masks::{self, DIGITS, Found, PLACEHOLDER};
+use policy::masks::{self, Certainty, DIGITS, Found, PLACEHOLDER};
 use rustc_hash::FxHashMap;
 use sha2::{Digest, Sha256};
 
@@ -132,6 +132,12 @@ impl Vault {
                 files.insert(paths::join(to, paths::below(&file, from).unwrap_or_default()), masked);
             }
         }
+    }
+
+    /// Whether `value` has been masked in `file` as a secret, and not out of mere doubt.
+    pub fn was_sure(&self, file: &Path, value: &[u8]) -> bool {
+        let is_it = |(known, place): &Masked| known == value && place.certainty == Certainty::Sure;
+        self.masked.lock().values().filter_map(|files| files.get(file)).any(is_it)
     }
 
     pub fn has_masked(&self, placeholder: &[u8]) -> bool {

@@ -54,7 +54,8 @@ impl Found {
             if root.ancestors().any(|above| searched.contains(above)) {
                 continue;
             }
-            let result: Result<(), String> = tree_search::search(&root, self.opens_closed, &mut |entry, _| {
+            let opens_closed: bool = self.opens_closed && paths::within(&root, &policy.workspace);
+            let result: Result<(), String> = tree_search::search(&root, opens_closed, &mut |entry, _| {
                 let name: PathBuf = paths::join(&top, paths::below(&entry.path, &root).unwrap_or_default());
                 let link: Option<&Link> = entry.is_symlink.then(|| self.add(policy, &name, Some(&root))).flatten();
                 let target: Option<PathBuf> =

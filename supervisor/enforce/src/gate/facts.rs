@@ -9,7 +9,7 @@ use bstr::ByteSlice;
 use policy::Verdict;
 use policy::files::{Fact, FileFacts, MAX_COMPARED, is_public_pem};
 use policy::inspection::{FirstFailure, Inspector};
-use policy::masks::{Found, Mask, PLACEHOLDER, are_mere_doubts};
+use policy::masks::{Found, Mask, are_mere_doubts};
 
 use super::MaskedFile;
 use crate::vault::Vault;
@@ -168,14 +168,17 @@ impl FileFacts for Facts<'_> {
         let content: Vec<u8> =
             self.provenance.is_gits_work(self.path).then(|| self.provenance.content(self.path))??;
         let found: Vec<Found> = self.secrets_in(mask, &content).ok()?;
-        let (vault, _) = self.provenance.vault().filter(|_| are_mere_doubts(&found) && !found.is_empty())?;
+        let (vault, _) = self.provenance.vault()?;
+        // A secret that the session has given another name is still one.
+        let was_sure = |one: &Found| vault.was_sure(self.path, &content[one.range.clone()]);
+        if found.is_empty() || !are_mere_doubts(&found) || found.iter().any(was_sure) {
+            return None;
+        }
         let describe = |one: &Found| format!("{} in line {}", one.name, content[..=one.range.start].lines().count());
         let mut named: Vec<String> = found.iter().take(NAMED).map(describe).collect();
         named.dedup();
         named.extend(text::more(found.len(), NAMED, ""));
-        // An answer is remembered by the reason, and must not cover what is added to the file later.
-        let version: String = vault.placeholder(&self.path.to_string_lossy(), &content);
-        Some(format!("{}; version {}", text::escape(named.join(", ").as_bytes()), &version[PLACEHOLDER.len()..]))
+        Some(text::escape(named.join(", ").as_bytes()))
     }
 
     fn is_masking(&self) -> bool {

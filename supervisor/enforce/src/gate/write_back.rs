@@ -12,13 +12,22 @@ use crate::vault::Masked;
 
 const MAX_PLACEHOLDERS: usize = 2000;
 
-/// A hash of what stands around a placeholder on its line, and its number on that line.
-type Line = (u64, usize);
+/// Tells a placeholder from the others of its name.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Line {
+    /// A hash of what stands around it on its line, and of its number there.
+    hash: u64,
+    /// How many before it have the same hash, and how many in all.
+    earlier: usize,
+    total: usize,
+}
 
 /// A secret of the file as it is.
 struct Present {
     placeholder: String,
     secret: Masked,
+    /// Its name in the masked copy, as [`name_at`] gives it.
+    name: String,
     line: Option<Line>,
 }
 
@@ -39,20 +48,28 @@ impl MaskedFile<'_> {
         let (present, lines): (Vec<Present>, FxHashMap<usize, Line>) = (self.present(old), lines_of_placeholders(new));
         let in_old: FxHashSet<&[u8]> = masks::placeholders_in(old).map(|place| &old[place]).collect();
         let mut values: Vec<(Range<usize>, Masked)> = Vec::new();
-        let mut has_stray: bool = false;
+        let (mut has_stray, mut guessed): (bool, FxHashSet<&str>) = Default::default();
         for place in masks::placeholders_in(new) {
-            let name: &str = around(&written, &place).map_or("", |one| &one.name);
-            let counterpart: Option<&Masked> = counterpart(&present, name, lines.get(&place.start).copied());
-            match self.value_for(&present, &new[place.clone()], counterpart)? {
-                Some(secret) => values.push((place, secret)),
-                None => has_stray |= !in_old.contains(&new[place]),
-            }
+            let (placeholder, name): (&[u8], &str) = (&new[place.clone()], name_at(&written, &place));
+            let namesakes: Vec<&Present> = present.iter().filter(|one| one.name == name).collect();
+            let counterpart: Option<&Present> = match namesakes[..] {
+                [only] if !name.is_empty() => Some(only),
+                _ => namesakes.iter().copied().find(|one| one.line.as_ref() == lines.get(&place.start)),
+            };
+            let secret: Option<Masked> = self.value_for(&present, placeholder, counterpart.map(|one| &one.secret))?;
+            has_stray |= secret.is_none() && !in_old.contains(placeholder);
+            guessed.extend(
+                (namesakes.len() > 1 && !name.is_empty() && !self.vault.has_masked(placeholder)).then_some(name),
+            );
+            values.extend(secret.map(|secret| (place, secret)));
+        }
+        let kept: FxHashSet<(&[u8], &str)> = values.iter().map(|(_, (value, was))| (&value[..], &*was.name)).collect();
+        let mut secrets = present.iter().filter(|one| has_stray || guessed.contains(&*one.name)).map(|one| &one.secret);
+        if let Some((_, lost)) = secrets.find(|(value, one)| !kept.contains(&(value, &one.name))) {
+            let name: &str = name_of(lost);
+            return Err(format!("it drops the value of {name}, which a placeholder from elsewhere may stand for"));
         }
         let (restored, places) = masks::replace(new, values.iter().map(|(place, (value, _))| (place.clone(), value)));
-        let mut secrets = present.iter().filter(|_| has_stray).map(|one| &one.secret);
-        if let Some((_, lost)) = secrets.find(|(value, _)| !restored.contains_str(value)) {
-            return Err(format!("a placeholder from another session or file would take the place of {}", lost.name));
-        }
         self.require_hidden(&restored, places.into_iter().zip(values.into_iter().map(|(_, (_, was))| was)))?;
         Ok(restored)
     }
@@ -66,10 +83,11 @@ impl MaskedFile<'_> {
             .collect();
         let (seen, places) =
             masks::replace(content, all.iter().map(|(placeholder, one)| (one.range.clone(), placeholder)));
-        let lines: FxHashMap<usize, Line> = lines_of_placeholders(&seen);
+        let (lines, names) = (lines_of_placeholders(&seen), self.mask.find(&seen).unwrap_or_default());
         let present = |((placeholder, one), place): ((String, Found), Range<usize>)| Present {
             placeholder,
             secret: (content[one.range.clone()].to_vec(), one),
+            name: name_at(&names, &place).to_owned(),
             line: lines.get(&place.start).copied(),
         };
         all.into_iter().zip(places).map(present).collect()
@@ -84,9 +102,11 @@ impl MaskedFile<'_> {
         let hidden: Vec<Found> = self.secrets(restored)?;
         for (place, was) in values.filter(|(place, _)| !masks::is_placeholder(&restored[place.clone()])) {
             let is_safe = |now: &Found| {
-                (&now.site, now.login) == (&was.site, was.login)
+                let is_switched_off = || now.site.is_none() && is_in_comment(restored, place.start);
+                (now.site == was.site || is_switched_off())
+                    && now.login == was.login
                     && (now.name == was.name || now.name != masks::COMMENTS)
-                    && now.certainty >= was.certainty
+                    && now.certainty >= was.certainty.min(Certainty::Doubtful)
             };
             let is_known = || self.may_show(restored, &Found { range: place.clone(), ..was.clone() });
             // A person agrees to remove the file's last secret, and a file without one shows such words.
@@ -94,7 +114,7 @@ impl MaskedFile<'_> {
             if !around(&hidden, &place).is_some_and(is_safe) && !is_known() && !is_freed {
                 return Err(format!(
                     "it would put the value of {} where it is masked less, or for another host",
-                    was.name
+                    name_of(&was)
                 ));
             }
         }
@@ -125,28 +145,38 @@ impl MaskedFile<'_> {
     }
 }
 
-/// The only secret that has this name, or else the only one that also has this line. Words in free text go by the line alone.
-fn counterpart<'a>(present: &'a [Present], name: &str, line: Option<Line>) -> Option<&'a Masked> {
-    let is_free_text = |name: &str| name.is_empty() || name == masks::COMMENTS;
-    let fits = |one: &&Present| one.secret.1.name == name || is_free_text(name) && is_free_text(&one.secret.1.name);
-    let mut fitting: Vec<&Present> = present.iter().filter(fits).collect();
-    if fitting.len() > 1 || is_free_text(name) {
-        fitting.retain(|one| one.line == line);
-    }
-    if let [one] = fitting[..] { Some(&one.secret) } else { None }
+fn is_free_text(name: &str) -> bool {
+    name.is_empty() || name == masks::COMMENTS
+}
+
+/// The name of the secret that `place` lies in. It is empty in free text.
+fn name_at<'a>(found: &'a [Found], place: &Range<usize>) -> &'a str {
+    around(found, place).map(|one| &*one.name).filter(|name| !is_free_text(name)).unwrap_or_default()
+}
+
+fn name_of(found: &Found) -> &str {
+    if is_free_text(&found.name) { "a masked word" } else { &found.name }
+}
+
+fn is_in_comment(text: &[u8], at: usize) -> bool {
+    let line: &[u8] = &text[text[..at].rfind_byteset("\r\n").map_or(0, |end| end + 1)..];
+    matches!(line.trim_ascii_start(), [b'#' | b';', ..])
 }
 
 /// The line of each placeholder in `text`, by its start.
 fn lines_of_placeholders(text: &[u8]) -> FxHashMap<usize, Line> {
-    let (mut found, mut start): (FxHashMap<usize, Line>, usize) = Default::default();
+    let (mut starts, mut start): (FxHashMap<u64, Vec<usize>>, usize) = Default::default();
     for line in text.lines_with_terminator() {
         let places: Vec<Range<usize>> = masks::placeholders_in(line).collect();
         let rest: Vec<u8> = masks::replace(line, places.iter().map(|place| (place.clone(), "\0"))).0;
         let hash: u64 = FxBuildHasher.hash_one(rest.trim_ascii());
-        found.extend(places.iter().enumerate().map(|(index, place)| (start + place.start, (hash, index))));
+        for (index, place) in places.iter().enumerate() {
+            starts.entry(FxBuildHasher.hash_one((hash, index))).or_default().push(start + place.start);
+        }
         start += line.len();
     }
-    found
+    let alike = starts.iter().flat_map(|(&hash, all)| all.iter().enumerate().map(move |one| (hash, all.len(), one)));
+    alike.map(|(hash, total, (earlier, &start))| (start, Line { hash, earlier, total })).collect()
 }
 
 /// The secret that `place` lies in.

@@ -33,8 +33,7 @@ pub trait FileFacts {
     fn has_secrets_on_disk(&self, _mask: &Mask) -> bool {
         false
     }
-    /// If git is at work on a file that it may commit, and each masked value there is a mere doubt, their names and
-    /// the file's version.
+    /// If git is at work on a file that it may commit, and each masked value there is a mere doubt, their names.
     fn doubts_before_git(&self, _mask: &Mask) -> Option<String> {
         None
     }

@@ -96,7 +96,16 @@ pub fn in_prose(text: &[u8], prose: Range<usize>) -> Vec<Found> {
 /// The secrets in a comment, where people keep old values. `doubt` is that of the file's own assignments.
 pub fn in_comment(text: &[u8], comment: Range<usize>, doubt: Doubt) -> Vec<Found> {
     let mut found: Vec<Found> = lines::assignments(&text[..comment.end], comment.start, doubt);
-    found.extend(Found::all("", values::random_words(&text[comment.clone()]), comment.start));
+    // What follows a secret on its line stays masked when the line is made a comment.
+    let after: usize =
+        found.last().map_or(comment.end, |last| lines::past(&text[..comment.end], last.range.end, "\"' \t"));
+    if text[after..comment.end].starts_with(b"#") {
+        let range: Range<usize> = lines::past(&text[..comment.end], after, " \t#;")..comment.end;
+        found.push(Found { range, ..Found::default() });
+    }
+    let is_assignment = |word: &[u8]| equals_sign(word).is_some_and(|at| at + 2 < word.len());
+    let random = values::shifted(values::random_words(&text[comment.clone()]), comment.start);
+    found.extend(Found::all("", random.filter(|word| !is_assignment(&text[word.clone()])).collect(), 0));
     found.extend(in_prose(text, comment));
     found
 }
