@@ -188,9 +188,9 @@ impl Trail {
         self.spool.iter().for_each(|spool| spool.interrupt());
     }
 
-    /// Counts an allowed read.
-    pub fn count_read(&self) {
-        self.reads.fetch_add(1, Ordering::Relaxed);
+    /// Counts allowed reads.
+    pub fn count_reads(&self, count: u64) {
+        self.reads.fetch_add(count, Ordering::Relaxed);
     }
 
     /// Whether each allowed read gets an event too.

@@ -50,6 +50,8 @@ pub struct Call<'a> {
     pub is_masking: Cell<bool>,
     /// A person has let git read the values that are masked out of mere doubt.
     pub shows_doubts: Cell<bool>,
+    /// The reads that have been allowed. They are counted at the end, since a call can be judged several times.
+    pub reads: Cell<u64>,
 }
 
 impl<'a> Call<'a> {
@@ -74,6 +76,7 @@ impl<'a> Call<'a> {
             refused_checkout: Cell::new(None),
             is_masking: Cell::new(false),
             shows_doubts: Cell::new(false),
+            reads: Cell::new(0),
         }
     }
 

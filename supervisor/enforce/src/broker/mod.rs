@@ -176,6 +176,10 @@ impl Broker {
             self.files.end_call(&call);
             self.files.fail_git_if_refused(&call);
             self.files.tell_of_held(&call);
+            let (reads, is_over) = (call.reads.take(), !matches!(outcome, Err(Stop::Wait(_) | Stop::NeedsLock)));
+            if is_over && reads > 0 {
+                self.session.trail.count_reads(reads);
+            }
             match outcome {
                 Ok(Reply::Blocking(job)) => return pool.while_blocked(|| wait::run(&call, job)),
                 Ok(reply) => return Ok(reply),

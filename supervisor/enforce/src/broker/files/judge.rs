@@ -160,9 +160,11 @@ impl Files {
     ) -> Outcome<Judged<'s>> {
         let is_read: bool = matches!(access, Access::Read);
         if !is_read {
-            let is_scratch =
-                || call.session.policy.files.state.contains(path) || path == call.session.policy.files.canary;
-            if !call.session.link_search.has_covered(Part::Output) && !is_scratch() {
+            // The canary goes ahead, so that a start does not take longer beside a large build directory.
+            if !call.session.link_search.has_covered(Part::Output)
+                && !call.session.policy.files.state.contains(path)
+                && call.session.canary_events.lock().is_none()
+            {
                 return Err(Stop::Wait(Wait::Links(Part::Output)));
             }
             self.changes.require_unreserved(call, path)?;
@@ -211,7 +213,7 @@ impl Files {
             if call.session.trail.logs_reads() {
                 judged.permit = Self::admit(call, &node.path, access, &judged.verdict)?;
             }
-            call.session.trail.count_read();
+            call.reads.set(call.reads.get() + 1);
         }
         Ok(judged)
     }
