@@ -131,9 +131,11 @@ impl Found {
     /// The parts of `text[value]` that must not be shown.
     fn in_value(text: &[u8], name: &str, value: Range<usize>, doubt: values::Doubt) -> impl Iterator<Item = Self> {
         let parts = |doubt: values::Doubt| values::secret_parts(name, &text[value.clone()], doubt);
-        let all: Vec<Range<usize>> = parts(doubt);
-        let is_sure: bool = all.is_empty() || doubt == values::Doubt::Show || !parts(values::Doubt::Show).is_empty();
-        let certainty: Certainty = if is_sure { Certainty::Sure } else { Certainty::Doubtful };
+        let sure: Vec<Range<usize>> = parts(values::Doubt::Show);
+        let certainty: Certainty = if sure.is_empty() { Certainty::Doubtful } else { Certainty::Sure };
+        // Most secrets are a whole value, and every open of the file waits for this.
+        let is_all: bool = doubt == values::Doubt::Show || sure.first() == Some(&(0..value.len()));
+        let all: Vec<Range<usize>> = if is_all { sure } else { parts(doubt) };
         Self::all(name, all, value.start).map(move |one| Self { certainty, ..one })
     }
 
