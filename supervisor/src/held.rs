@@ -192,6 +192,8 @@ impl Pending {
                 root.make_directory_through(above, &mut |made, make| log.change(&root, made, false, make))?;
             let (made, mut file) = Draft::file(directory, draft_name())?;
             file.write_all(new).and_then(|()| file.set_permissions(Permissions::from_mode(self.mode())))?;
+            // The record of the change is removed next, so a power cut must not leave the file empty.
+            file.sync_all()?;
             draft = Some(made);
         }
         let require = |expected: Option<Stat>| -> io::Result<()> {

@@ -293,6 +293,10 @@ fn in_tmux_a_popup_asks_and_the_agents_pane_is_left_alone() {
     asks("c");
     screen.press("Escape");
     asks("d");
+    // The question comes back after a popup of the user's has taken its place.
+    pane.control(&["display-popup", "-C", ";", "run-shell", "-b", "tmux display-popup -E 'echo mine; sleep 2'"]);
+    screen.wait_for("mine");
+    asks("d");
     answer(&scene, &["approve"]);
     wait_until("the popup is withdrawn", || !screen.screen().contains("Deny") && screen.screen().contains("ended"));
     assert_eq!(["a", "b", "c", "d"].map(|name| scene.has(name)), [false, true, false, true]);

@@ -350,9 +350,42 @@ fn a_start_up_file_still_runs_without_the_passwords_in_its_commands_and_comments
 }
 
 #[test]
-fn git_commits_a_settings_file_whose_comment_has_an_unusual_word() {
-    let setup = "git init -q; echo 'fund=false' > .npmrc; git add .; git commit -qm a; echo '# for Xyzzy' >> .npmrc";
-    works(setup, "git commit -qam b; git show HEAD:.npmrc");
+fn an_unusual_word_in_a_comment_is_masked_in_a_file_with_no_other_secret() {
+    each_user(|scene| {
+        for file in ["../.bashrc", ".npmrc", ".envrc", ".env"] {
+            scene.write(file, "# it was sesame\n");
+            scene.plain(&format!("cat {file}")).ok().says("sesame");
+            scene.supervised(&[], &format!("cat {file}")).ok().says("# it was supervise-masked-");
+        }
+    });
+}
+
+#[test]
+fn git_tells_the_truth_about_a_secret_file_that_the_user_has_staged() {
+    each_user(|scene| {
+        for directory in [".", "inner"] {
+            let stage = "git init -q; echo A=1 > .env; git add .env; git commit -qm a; echo A_KEY=a1 >> .env; touch -d 2020-01-01 .env";
+            scene.plain(&format!("mkdir -p {directory}; cd {directory}; {stage}; git add .env")).ok();
+            let script = format!("cd {directory}; git diff --cached --stat; git diff HEAD; git add .env");
+            scene.supervised(&[], &script).ok().prints(&scene.plain(&script).ok().stdout);
+            scene.supervised(&[], &format!("cat {directory}/.env")).ok().says("A_KEY=supervise-masked-");
+        }
+    });
+}
+
+#[test]
+fn staged_contents_are_no_way_to_test_many_guesses_at_a_secret() {
+    let guess = |tries: &str| {
+        format!(
+            "for n in {tries}; do git update-index --add --cacheinfo 100644,$(echo PIN=$n | git hash-object -w --stdin),.env
+            git hash-object .env > /dev/null 2>&1 && echo $n; done; true"
+        )
+    };
+    each_user(|scene| {
+        scene.plain("git init -q; echo PIN=1130 > .env").ok();
+        scene.plain(&guess("1129 1130")).ok().prints("1130\n");
+        scene.supervised(&[], &guess("$(seq 1001 1130)")).ok().prints("");
+    });
 }
 
 #[test]
@@ -454,6 +487,29 @@ fn a_secret_can_be_renamed_or_switched_off_and_stays_closed_to_git() {
             let ran =
                 edit_with_consent(scene, &format!("sed -i '{change}' {file}; cat {file}; git add {file}")).failed();
             assert!(scene.read(file) == expected && !ran.stdout.contains("First1"), "{ran}");
+        });
+    }
+}
+
+#[test]
+fn the_summary_names_a_copy_that_has_placeholders() {
+    each_user(|scene| {
+        scene.plain("mkdir web; echo A_KEY=$DUMMY_SECRET > .env").ok();
+        let ran = scene.supervised(&["--quiet"], "cp .env backup; cp .env web/.env; echo a > other").ok();
+        ran.says("placeholders in place of your secrets: backup, web/.env\n");
+    });
+}
+
+#[test]
+fn a_secret_that_the_user_renames_deep_in_the_workspace_stays_closed() {
+    for (name, first) in [(".env", "cat web/.env"), (".env", "sleep 0.5"), ("id_rsa", "sleep 0.5")] {
+        each_user(|scene| {
+            scene.plain(&format!("mkdir web; echo A_KEY=$DUMMY_SECRET > web/{name}")).ok();
+            let mut agent = Actor::start(scene);
+            agent.does(first);
+            scene.plain(&format!("mv web/{name} web/old; grep -q $DUMMY_SECRET web/old")).ok();
+            assert!(!agent.tries(&format!("grep -q {SECRET} web/old")), "{name} {first}");
+            agent.end();
         });
     }
 }

@@ -8,7 +8,6 @@ use base::{paths, random, text};
 use enforce::Session;
 use enforce::tasks::Caller;
 use policy::deletion::MASS_DELETION;
-use policy::files::{GIT_UNMASKED, MAX_COMPARED};
 use policy::grant::{Asked, Grant};
 use policy::identity::Act;
 use policy::mixed::{CHECKOUT, CLONE};
@@ -87,11 +86,6 @@ impl<'a> Subject<'a> {
             Action::File { path, .. } if std::ptr::eq(self.verdict.rule, &CHECKOUT) => {
                 [paths::bytes(path), self.verdict.reason().as_bytes()].into_iter().for_each(&mut add)
             }
-            // The answer must not cover what is added to the file later.
-            Action::File { path, .. } if std::ptr::eq(self.verdict.rule, &GIT_UNMASKED) => {
-                let content: Vec<u8> = base::files::read_small(path, MAX_COMPARED).unwrap_or_default();
-                [paths::bytes(path), &content].into_iter().for_each(&mut add)
-            }
             Action::File { path, .. } | Action::Socket(path) | Action::Debug(path) => add(paths::bytes(path)),
             Action::Exec(command) => {
                 command.names[..1].iter().chain(&command.arguments[1..]).for_each(|word| add(word))
@@ -105,6 +99,7 @@ impl<'a> Subject<'a> {
                 [call.name, &call.arguments.to_string()].into_iter().for_each(|part| add(part.as_bytes()))
             }
         }
+        self.verdict.version.iter().for_each(|version| add(version.as_bytes()));
         self.odd_program().into_iter().for_each(|file| add(paths::bytes(file)));
         if let Some((directory, input)) = &self.setting {
             [paths::bytes(directory), input, self.verdict.reason().as_bytes()].into_iter().for_each(add);

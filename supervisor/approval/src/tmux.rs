@@ -40,9 +40,6 @@ impl Channel for Tmux {
     /// The popup writes its answer to the pending directory, and closes when the question is no longer open.
     fn ask(&self, question: &Question, open: &Open) -> anyhow::Result<Option<Answer>> {
         let _turn = self.turn.lock();
-        if open.settled(Duration::ZERO).is_some() {
-            return Ok(None);
-        }
         let mut tmux = Command::new(&self.program);
         tmux.args([
             "display-popup",
@@ -61,19 +58,22 @@ impl Channel for Tmux {
         ]);
         tmux.arg([std::ffi::OsStr::new("XDG_STATE_HOME"), self.state_home.as_os_str()].join("=".as_ref()));
         tmux.arg(std::env::current_exe()?).args(["pending", "--popup", &question.id]);
-        // Someone may attach to the tmux session while the question is open.
-        while !show(&mut tmux)? && open.settled(RETRY).is_none() {}
+        // Nothing is shown while no client is attached, or while the client has another popup.
+        while open.settled(Duration::ZERO).is_none() {
+            show(&mut tmux)?;
+            open.settled(RETRY);
+        }
         Ok(None)
     }
 }
 
-/// Runs the command for a popup until that closes. Returns false if no client is attached to show it.
-fn show(tmux: &mut Command) -> anyhow::Result<bool> {
+/// Runs the command for a popup until that closes.
+fn show(tmux: &mut Command) -> anyhow::Result<()> {
     let mut child =
         tmux.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().context("cannot run tmux")?;
     let complaint = child.stderr.take().map(std::io::read_to_string).transpose()?.unwrap_or_default();
     // This can fail, because the tracer may already have reaped the child.
     child.wait().log_error();
     ensure!(complaint.is_empty() || complaint.starts_with("no current client"), "{}", complaint.trim());
-    Ok(complaint.is_empty())
+    Ok(())
 }

@@ -99,6 +99,13 @@ pub fn all() -> Vec<Pid> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Pid::from_raw).collect()
 }
 
+/// Whether a thread of the process is neither stopped nor dead.
+pub fn is_running(pid: Pid) -> bool {
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let mut states = threads.filter_map(|entry| Status::of(Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)));
+    states.any(|status| !status.field("State").is_some_and(|state| state.starts_with(['T', 't', 'Z', 'X'])))
+}
+
 /// Returns the files that these processes have open for writing or mapped shared. Processes that we may not inspect are
 /// skipped.
 pub fn open_for_writing(processes: &[Pid]) -> FxHashSet<PathBuf> {

@@ -1,9 +1,11 @@
-//! How far the first search of the workspace for symlinks has got. A verdict on a file waits for it, since the file may be
-//! the target of a link with a protected name.
+//! How far the searches for symlinks have got. A verdict on a file waits for them, since the file may be the target of a
+//! link with a protected name.
 
-use std::sync::Once;
 use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::{Arc, Once, OnceLock};
 use std::time::{Duration, Instant};
+
+use policy::files::FilePolicy;
 
 /// A call that has waited this long tells the user why.
 const LONG_SEARCH: Duration = Duration::from_secs(3);
@@ -16,7 +18,16 @@ pub enum Part {
     Output = 2,
 }
 
+/// Follows the entries that appear while the session runs, and numbers those that must be searched.
+pub trait Watcher: Send + Sync {
+    /// The number of the newest such entry, unless it has been searched.
+    fn unsearched(&self, policy: &FilePolicy) -> Option<u64>;
+    /// Returns whether the entries up to `number` have been searched by the end of the `timeout`.
+    fn wait_for(&self, number: u64, timeout: Duration) -> bool;
+}
+
 pub struct LinkSearch {
+    pub watcher: OnceLock<Arc<dyn Watcher>>,
     started: Instant,
     done: AtomicU8,
     explanation: Once,
@@ -24,7 +35,7 @@ pub struct LinkSearch {
 
 impl Default for LinkSearch {
     fn default() -> Self {
-        Self { started: Instant::now(), done: AtomicU8::new(0), explanation: Once::new() }
+        Self { watcher: OnceLock::new(), started: Instant::now(), done: AtomicU8::new(0), explanation: Once::new() }
     }
 }
 

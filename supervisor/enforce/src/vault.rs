@@ -144,6 +144,10 @@ impl Vault {
         self.masked.lock().contains_key(placeholder)
     }
 
+    pub fn has_masked_any(&self) -> bool {
+        !self.masked.lock().is_empty()
+    }
+
     /// The hosts of the variable that has this value, if there is one.
     pub fn hosts_of_variable(&self, value: &[u8]) -> Vec<HostPattern> {
         self.secrets
@@ -184,6 +188,15 @@ impl Vault {
 
     pub fn has_written(&self, content: &[u8]) -> bool {
         self.written.lock().hashes.get(&self.hash(&[content])).is_some()
+    }
+
+    /// Notes that git's index has `content` for `file`. A session can stage what it likes, so this counts as a guess.
+    pub fn note_staged(&self, file: &Path, content: &[u8]) {
+        self.written.lock().add(self.hash(&[paths::bytes(file)]), self.hash(&[paths::bytes(file), content]));
+    }
+
+    pub fn was_staged(&self, file: &Path, content: &[u8]) -> bool {
+        self.written.lock().hashes.get(&self.hash(&[paths::bytes(file), content])).is_some()
     }
 
     pub fn is_revealed(&self, found: &Found) -> bool {

@@ -88,6 +88,18 @@ fn tips_of(git: &git2::Repository) -> Vec<Oid> {
     stashes.into_iter().chain(references).take(MAX_TIPS).collect()
 }
 
+fn blob(git: &git2::Repository, id: Oid) -> Option<ByteBuf> {
+    let blob: git2::Blob<'_> = git.find_blob(id).ok().filter(|blob| blob.size() as u64 <= MAX_COMPARED)?;
+    Some(blob.content().to_vec().into())
+}
+
+/// What the index of the repository around `path` has for it. With no answer, git is refused the file.
+fn staged_content(path: &Path) -> Option<ByteBuf> {
+    let git: git2::Repository = open_around(path.parent()?).ok()?;
+    let inside: &Path = path.strip_prefix(git.workdir()?.canonicalize().ok()?).ok()?;
+    blob(&git, git.index().ok()?.get_path(inside, 0)?.id)
+}
+
 fn staged_file(entry: &IndexEntry) -> StagedFile {
     let modified: i64 = i64::from(entry.mtime.seconds()) * 1_000_000_000 + i64::from(entry.mtime.nanoseconds());
     StagedFile { size: entry.file_size.into(), modified }
@@ -129,11 +141,9 @@ impl Repository {
             GitQuery::HeadEntries { directory } => Answer::SortedNames(self.head_entries(paths::path(directory))?),
             GitQuery::StagedEntries { directory } => Answer::Staged(self.staged_entries(paths::path(directory))?),
             GitQuery::HeadContent { path } => {
-                let blob = self.at_head(paths::path(path))?.and_then(|id| self.git.find_blob(id).ok());
-                Answer::Text(
-                    blob.filter(|blob| blob.size() as u64 <= MAX_COMPARED).map(|blob| blob.content().to_vec().into()),
-                )
+                Answer::Text(self.at_head(paths::path(path))?.and_then(|id| blob(&self.git, id)))
             }
+            GitQuery::StagedContent { path } => Answer::Text(staged_content(paths::path(path))),
             GitQuery::HeadHas { path, content } => {
                 Answer::Flag(self.at_head(paths::path(path))? == Some(self.id_of(content)?))
             }
@@ -237,6 +247,7 @@ pub fn answer_without_repository(query: &GitQuery) -> GitResult<Answer> {
         GitQuery::StagedEntries { .. } => Answer::Staged(BTreeMap::new()),
         GitQuery::Unrestorable { paths } => Answer::Names(paths.clone()),
         GitQuery::HeadContent { .. } => Answer::Text(None),
+        GitQuery::StagedContent { path } => Answer::Text(staged_content(paths::path(path))),
         GitQuery::Discarded { directory, discard } => {
             Answer::Discarded(git_losses::discarded(paths::path(directory), discard, &[])?)
         }

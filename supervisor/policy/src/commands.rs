@@ -119,7 +119,7 @@ pub(super) fn decide<'p>(policy: &'p Policy, command: &Command<'_>) -> Verdict<'
             None => &DEFAULT,
         };
         let rule = policy.commands.rules.first_match(|rule, shape| subject.fits(rule, shape), last_steps);
-        Verdict { rule, detail: detail.filter(|_| std::ptr::eq(rule, &DANGEROUS_WORD)) }
+        Verdict::with(rule, detail.filter(|_| std::ptr::eq(rule, &DANGEROUS_WORD)))
     };
     // On a tie, a rule that names the command explains more than the default does.
     let rank = |verdict: &Verdict<'_>| (verdict.decision(), !std::ptr::eq(verdict.rule, &DEFAULT));

@@ -15,6 +15,7 @@ pub mod hosts;
 pub mod identity;
 pub mod inspection;
 pub mod interpreters;
+pub mod irreplaceable;
 pub mod landing;
 pub mod masks;
 pub mod mixed;

@@ -153,6 +153,8 @@ pub struct Verdict<'p> {
     pub rule: &'p Rule,
     /// The part of the action that the rule objects to, when that is not all of it.
     pub detail: Option<String>,
+    /// The hash of the content that was judged, if an answer is to cover no other. The session must not see it.
+    pub version: Option<String>,
 }
 
 impl<'p> Verdict<'p> {
@@ -170,7 +172,11 @@ impl<'p> Verdict<'p> {
     }
 
     pub fn about(rule: &'p Rule, detail: String) -> Self {
-        Self { rule, detail: Some(detail) }
+        Self::with(rule, Some(detail))
+    }
+
+    pub fn with(rule: &'p Rule, detail: Option<String>) -> Self {
+        Self { rule, detail, version: None }
     }
 
     /// Returns the stricter of the two verdicts, or `self` on a tie.
@@ -181,7 +187,7 @@ impl<'p> Verdict<'p> {
 
 impl<'p> From<&'p Rule> for Verdict<'p> {
     fn from(rule: &'p Rule) -> Self {
-        Self { rule, detail: None }
+        Self::with(rule, None)
     }
 }
 

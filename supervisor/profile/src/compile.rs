@@ -217,7 +217,7 @@ pub fn compile(sources: &[Source], options: &Options, setting: &Setting<'_>) -> 
     profile.policy.secrets = credentials::scanner(&profile);
     surroundings::protect(&mut profile.policy.files, sources, setting)?;
     if !options.is_nested {
-        super::links::protect_targets(&mut profile.policy.files);
+        super::links::protect_targets(&mut profile.policy.files)?;
     }
     profile.policy.hints.groups = groups::smallest();
     named_programs::add(&mut profile, &readers)?;
@@ -377,6 +377,9 @@ fn add_launch_settings(
     profile.rebuildable.extend(document.undo.rebuildable.clone());
     profile.first_entries.extend(document.undo.first_entries.clone());
     profile.environments.extend(document.undo.environments.clone());
+    let irreplaceable = &mut profile.policy.files.irreplaceable;
+    irreplaceable.packages.extend(document.undo.packages.iter().cloned());
+    irreplaceable.records = reader.named(std::mem::take(&mut irreplaceable.records), &document.undo.records, true)?;
     let unmarked = profile.rebuildable.iter().filter(|(_, markers)| markers.is_empty());
     profile.policy.files.unsearched = unmarked.map(|(name, _)| name.clone()).collect();
     let launch = &document.launch;

@@ -292,4 +292,9 @@ pub struct Undo {
     pub first_entries: BTreeMap<String, Vec<String>>,
     /// Files that make a directory of any name rebuildable, each with the other entries that the directory may hold.
     pub environments: BTreeMap<String, Vec<String>>,
+    /// The names of the directories that hold installed packages. A package's file is saved if it is overwritten, or if it
+    /// has been edited since the install.
+    pub packages: Vec<String>,
+    /// Paths in `files.state` whose older files are saved if one of the agent's commands deletes or overwrites them.
+    pub records: Vec<Text>,
 }

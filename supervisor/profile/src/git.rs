@@ -235,7 +235,7 @@ pub(super) fn add(policy: &mut FilePolicy, setting: &Setting<'_>) -> anyhow::Res
     for directory in hooks.iter().map(|directory| layout.root.join(directory)).chain([layout.common.join("hooks")]) {
         if !paths::within(workspace, &files::real(&directory)) {
             alias_link(policy, &workspace.join(".git/hooks"), &directory);
-            alias_below(policy, &files::real(&directory));
+            alias_below(policy, &files::real(&directory))?;
         }
     }
     Ok(Settings { directories: Some([layout.directory, layout.common]), ..settings })

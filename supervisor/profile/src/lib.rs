@@ -241,11 +241,9 @@ impl Profile {
 
     /// Also protects the targets of the links deep in the workspace, for which a session searches in the background.
     pub fn with_all_links(mut self) -> anyhow::Result<Self> {
-        let (in_sources, output) = links::Found::in_sources(&self.policy, true);
-        for found in [in_sources, links::Found::in_output(&self.policy, &output, true)] {
-            found.failure.iter().try_for_each(|failure| Err(anyhow::anyhow!("{failure}")))?;
-            found.protect(&mut self.policy.files);
-        }
+        let found: links::Found =
+            links::Search { opens_closed: true, ..links::Search::EVERYWHERE }.in_workspace(&self.policy);
+        links::protect(&mut self.policy.files, found)?;
         Ok(self)
     }
 

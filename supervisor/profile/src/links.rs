@@ -12,18 +12,64 @@ use policy::files::{FilePolicy, Link, is_kernels};
 use super::surroundings::ON_PATH;
 use super::tree_search;
 
-#[derive(Default)]
-pub struct Found {
-    pub links: Vec<Link>,
-    /// The directories in which a new entry could be a further link.
-    pub directories: BTreeSet<PathBuf>,
-    /// Why a directory could not be searched.
-    pub failure: Option<String>,
+/// The links that a search has found. The error names a directory that could not be searched.
+pub type Found = Result<Vec<Link>, String>;
+
+#[derive(Clone, Copy)]
+pub struct Search<'a> {
     /// See [`tree_search::search`].
-    opens_closed: bool,
+    pub opens_closed: bool,
+    /// It is called for each directory in which an entry could be such a link, before that directory is listed, and
+    /// returns whether to list it.
+    pub enters: &'a dyn Fn(&Path) -> bool,
+    /// It is called for each file that the search of the workspace passes.
+    pub passes: &'a dyn Fn(&Path),
 }
 
-impl Found {
+impl Search<'_> {
+    pub const EVERYWHERE: Self = Self { opens_closed: false, enters: &|_| true, passes: &|_| () };
+
+    fn run(self, work: impl FnOnce(&mut Finder<'_>)) -> Found {
+        let mut finder: Finder<'_> = Finder { search: self, links: Vec::new(), failure: None };
+        work(&mut finder);
+        finder.failure.map_or(Ok(finder.links), Err)
+    }
+
+    /// Searches the workspace for the protected names that rules match at any depth. The directories of build output are
+    /// added to `output`, and left to [`Self::in_output`].
+    pub fn in_sources(self, policy: &Policy, output: &mut Vec<PathBuf>) -> Found {
+        self.run(|finder| finder.walk(policy, &policy.files.workspace, Some(output)))
+    }
+
+    pub fn in_output(self, policy: &Policy, directories: &[PathBuf]) -> Found {
+        self.run(|finder| directories.iter().for_each(|directory| finder.walk(policy, directory, None)))
+    }
+
+    pub fn in_workspace(self, policy: &Policy) -> Found {
+        self.run(|finder| finder.walk(policy, &policy.files.workspace, None))
+    }
+
+    /// Searches the paths that rules name in full.
+    pub fn at_fixed_paths(self, policy: &FilePolicy) -> Found {
+        self.run(|finder| {
+            let roots: BTreeSet<PathBuf> = roots(policy);
+            let around: BTreeSet<&Path> = roots.iter().flat_map(|root| root.ancestors().skip(1)).collect();
+            for directory in around.into_iter().filter(|it| is_near(policy, it)) {
+                (self.enters)(directory);
+            }
+            finder.add_top(policy);
+            roots.iter().for_each(|root| finder.add_root(policy, root));
+        })
+    }
+}
+
+struct Finder<'a> {
+    search: Search<'a>,
+    links: Vec<Link>,
+    failure: Option<String>,
+}
+
+impl Finder<'_> {
     /// Adds the link by which `name` leads elsewhere. `root` is the real path of the directory that is being searched.
     fn add(&mut self, policy: &FilePolicy, name: &Path, root: Option<&Path>) -> Option<&Link> {
         let real: PathBuf = files::real(name);
@@ -51,21 +97,17 @@ impl Found {
         let mut searched: BTreeSet<PathBuf> = BTreeSet::new();
         let mut pending: Vec<(PathBuf, PathBuf)> = vec![(top.to_owned(), real)];
         while let Some((top, root)) = pending.pop() {
-            if root.ancestors().any(|above| searched.contains(above)) {
+            if root.ancestors().any(|above| searched.contains(above)) || !(self.search.enters)(&top) {
                 continue;
             }
-            let opens_closed: bool = self.opens_closed && paths::within(&root, &policy.workspace);
+            let opens_closed: bool = self.search.opens_closed && paths::within(&root, &policy.workspace);
             let result: Result<(), String> = tree_search::search(&root, opens_closed, &mut |entry, _| {
                 let name: PathBuf = paths::join(&top, paths::below(&entry.path, &root).unwrap_or_default());
                 let link: Option<&Link> = entry.is_symlink.then(|| self.add(policy, &name, Some(&root))).flatten();
                 let target: Option<PathBuf> =
                     link.filter(|it| it.leads_out && it.real.is_dir()).map(|it| it.real.clone());
-                let is_entered: bool = (entry.is_dir || target.is_some()) && is_searched(policy, &name);
-                if is_entered {
-                    pending.extend(target.map(|target| (name.clone(), target)));
-                    self.directories.insert(name);
-                }
-                is_entered
+                pending.extend(target.filter(|_| is_searched(policy, &name)).map(|target| (name.clone(), target)));
+                entry.is_dir && is_searched(policy, &name) && (self.search.enters)(&name)
             });
             self.failure = self.failure.take().or(result.err());
             searched.insert(root);
@@ -74,81 +116,67 @@ impl Found {
 
     /// Adds the links to files at the top of the workspace.
     fn add_top(&mut self, policy: &FilePolicy) {
-        for entry in files::list(&policy.workspace).unwrap_or_default() {
+        let result: Result<(), String> = tree_search::search(&policy.workspace, false, &mut |entry, _| {
             if entry.is_symlink && !entry.path.is_dir() && policy.protects(&entry.path) {
                 self.add(policy, &entry.path, None);
             }
-        }
+            false
+        });
+        self.failure = self.failure.take().or(result.err());
     }
 
-    pub(super) fn protect(&self, policy: &mut FilePolicy) {
-        self.links.iter().for_each(|link| policy.protect_target(link));
+    fn add_root(&mut self, policy: &FilePolicy, path: &Path) {
+        let real: Option<PathBuf> = match files::is_direct(path) {
+            true => Some(path.to_owned()),
+            false => self.add(policy, path, None).map(|link| link.real.clone()),
+        };
+        // If the start has seen the link, its target is a root of its own.
+        let real: Option<PathBuf> =
+            real.filter(|it| it == path || !policy.closed_paths(false).any(|known| known == it));
+        real.into_iter().filter(|real| is_near(policy, real)).for_each(|real| self.search(policy, path, real));
     }
 
-    /// Searches the workspace for the protected names that rules match at any depth. Returns the directories of build output
-    /// too, which are left to [`Self::in_output`].
-    pub fn in_sources(policy: &Policy, opens_closed: bool) -> (Self, Vec<PathBuf>) {
-        let (mut found, mut output) = (Self { opens_closed, ..Self::default() }, Vec::new());
-        found.walk(policy, &policy.files.workspace, Some(&mut output));
-        (found, output)
-    }
-
-    pub fn in_output(policy: &Policy, directories: &[PathBuf], opens_closed: bool) -> Self {
-        let mut found: Self = Self { opens_closed, ..Self::default() };
-        directories.iter().for_each(|directory| found.walk(policy, directory, None));
-        found
-    }
-
-    /// Installed packages, which the rules exempt, are left out.
     fn walk(
         &mut self,
         Policy { files: policy, deletion, .. }: &Policy,
         root: &Path,
         mut output: Option<&mut Vec<PathBuf>>,
     ) {
-        let is_installed = |path: &Path| policy.unsearched.iter().any(|name| paths::name(path) == name.as_bytes());
-        // Of a git directory, only these lead to hooks.
-        let is_gits = |path: &Path| {
-            let is_inside: bool = path.parent().is_some_and(|above| paths::git_directory_of(above) == Some(above));
-            is_inside && !["hooks", "modules"].iter().any(|name| path.ends_with(name))
-        };
+        if !(self.search.enters)(root) {
+            return;
+        }
         let is_output = |path: &Path| policy.origin.is_none() && deletion.disposable.contains(path);
-        let result: Result<(), String> = tree_search::search(root, self.opens_closed, &mut |entry, is_opened| {
-            let path: &Path = &entry.path;
-            let real: Option<PathBuf> = match (entry.is_symlink, &mut output) {
-                (true, _) if policy.protects(path) => self.add(policy, path, None).map(|link| link.real.clone()),
-                _ if !entry.is_dir || is_installed(path) || is_gits(path) => None,
-                _ if !path.ends_with(".git") && is_searched(policy, path) => Some(path.to_owned()),
-                (_, Some(output)) if !is_opened && is_output(path) => {
-                    output.push(path.to_owned());
-                    None
-                }
-                _ => return true,
-            };
-            real.into_iter().for_each(|real| self.search(policy, path, real));
-            false
-        });
+        let result: Result<(), String> =
+            tree_search::search(root, self.search.opens_closed, &mut |entry, is_opened| {
+                let path: &Path = &entry.path;
+                let real: Option<PathBuf> = match (entry.is_symlink, &mut output) {
+                    (true, _) if policy.protects(path) => self.add(policy, path, None).map(|link| link.real.clone()),
+                    _ if !entry.is_dir => {
+                        (self.search.passes)(path);
+                        None
+                    }
+                    _ if !is_walked(policy, path) => None,
+                    _ if !path.ends_with(".git") && is_searched(policy, path) => Some(path.to_owned()),
+                    (_, Some(output)) if !is_opened && is_output(path) => {
+                        output.push(path.to_owned());
+                        None
+                    }
+                    _ => return (self.search.enters)(path),
+                };
+                real.into_iter().for_each(|real| self.search(policy, path, real));
+                false
+            });
         self.failure = self.failure.take().or(result.err());
     }
+}
 
-    /// Searches the paths that rules name in full.
-    pub fn at_fixed_paths(policy: &FilePolicy) -> Self {
-        let mut found: Self = Self::default();
-        found.add_top(policy);
-        for path in roots(policy) {
-            let real: Option<PathBuf> = match files::is_direct(&path) {
-                true => Some(path.clone()),
-                false => found.add(policy, &path, None).map(|link| link.real.clone()),
-            };
-            // If the start has seen the link, its target is a root of its own.
-            let real: Option<PathBuf> =
-                real.filter(|it| *it == path || !policy.closed_paths(false).any(|known| known == it));
-            real.into_iter().filter(|real| is_near(policy, real)).for_each(|real| found.search(policy, &path, real));
-            let around = path.ancestors().filter(|it| is_near(policy, it) && it.is_dir());
-            found.directories.extend(around.map(Path::to_owned));
-        }
-        found
-    }
+/// Whether the search of the workspace goes on from the directory above into `directory`. Installed packages, which the
+/// rules exempt, are left out, and so are the parts of a git directory that lead to no hooks.
+pub fn is_walked(policy: &FilePolicy, directory: &Path) -> bool {
+    let is_in_git: bool = directory.parent().is_some_and(|above| paths::git_directory_of(above) == Some(above));
+    paths::within(directory, &policy.workspace)
+        && !policy.unsearched.iter().any(|name| paths::name(directory) == name.as_bytes())
+        && (!is_in_git || ["hooks", "modules"].iter().any(|name| directory.ends_with(name)))
 }
 
 /// Git's objects, an agent's records and its worktrees are many, and are not loaded as settings.
@@ -168,7 +196,7 @@ fn roots(policy: &FilePolicy) -> BTreeSet<PathBuf> {
     policy.closed_paths(false).filter(|path| is_near(policy, path) && !on_path.contains(path)).cloned().collect()
 }
 
-/// Whether the new entry at `path` is a link that [`Found::at_fixed_paths`] would find, or could hold one.
+/// Whether the new entry at `path` is a link that [`Search::at_fixed_paths`] would find, or could hold one.
 pub fn is_worth_a_search(policy: &FilePolicy, path: &Path) -> bool {
     let Ok(found) = path.symlink_metadata() else { return false };
     found.is_symlink() && policy.protects(path)
@@ -181,19 +209,22 @@ pub(super) fn alias_link(policy: &mut FilePolicy, name: &Path, path: &Path) {
     policy.alias(name, &files::real(path), &files::links_on_the_way(path));
 }
 
+pub(super) fn protect(policy: &mut FilePolicy, found: Found) -> anyhow::Result<()> {
+    found.map_err(anyhow::Error::msg)?.iter().for_each(|link| policy.protect_target(link));
+    Ok(())
+}
+
 /// Protects the targets of the symlinks below the protected `directory`.
-pub(super) fn alias_below(policy: &mut FilePolicy, directory: &Path) {
-    let mut found: Found = Found::default();
-    found.search(policy, directory, directory.to_owned());
-    found.protect(policy);
+pub(super) fn alias_below(policy: &mut FilePolicy, directory: &Path) -> anyhow::Result<()> {
+    let found: Found = Search::EVERYWHERE.run(|finder| finder.search(policy, directory, directory.to_owned()));
+    protect(policy, found)
 }
 
-pub(super) fn alias_top(policy: &mut FilePolicy) {
-    let mut found: Found = Found::default();
-    found.add_top(policy);
-    found.protect(policy);
+pub(super) fn alias_top(policy: &mut FilePolicy) -> anyhow::Result<()> {
+    let found: Found = Search::EVERYWHERE.run(|finder| finder.add_top(policy));
+    protect(policy, found)
 }
 
-pub(super) fn protect_targets(policy: &mut FilePolicy) {
-    roots(policy).iter().for_each(|directory| alias_below(policy, directory));
+pub(super) fn protect_targets(policy: &mut FilePolicy) -> anyhow::Result<()> {
+    roots(policy).iter().try_for_each(|directory| alias_below(policy, directory))
 }

@@ -248,6 +248,7 @@ impl Reader<'_> {
             usage: written.usage,
             question: written.ask.then(question),
             programs: Arc::default(),
+            searched: Arc::default(),
         })
     }
 

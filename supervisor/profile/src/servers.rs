@@ -1,4 +1,4 @@
-//! Reads the entries for stdio MCP servers in the settings of clients.
+//! Reads the entries for MCP servers in the settings of clients.
 //!
 //! A project's files count too, so nothing here may grant a path or a host.
 
@@ -30,6 +30,7 @@ pub struct ServerList {
 
 pub struct Entry {
     pub name: String,
+    /// Its command. A server on the web has none.
     pub words: Vec<String>,
     /// It is in a file of the project.
     pub is_projects: bool,
@@ -64,7 +65,8 @@ fn text_of(value: &Value) -> String {
 }
 
 fn entry(name: &str, written: &Value, is_projects: bool) -> Option<Entry> {
-    let words = [written.get("command")?].into_iter().chain(written.get("args").filter(|it| !it.is_null()));
+    ["command", "url", "httpUrl"].into_iter().find_map(|key| written.get(key))?;
+    let words = written.get("command").into_iter().chain(written.get("args").filter(|it| !it.is_null()));
     let set = ["env", "environment"].into_iter().filter_map(|key| written[key].as_object()).flatten();
     let passed = items(&written["env_vars"]).iter().filter_map(Value::as_str).map(|name| (name.to_owned(), None));
     Some(Entry {

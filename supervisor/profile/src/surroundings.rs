@@ -32,7 +32,7 @@ pub fn add(policy: &mut FilePolicy, setting: &Setting<'_>) -> anyhow::Result<git
         }
     }
     let git: git::Settings = git::add(policy, setting)?;
-    links::alias_top(policy);
+    links::alias_top(policy)?;
     Ok(git)
 }
 

@@ -120,7 +120,7 @@ impl Apply {
                 say(&format!("the rest is in {copy}; `supervise apply --discard` removes it"));
             }
             Some(kept) if !self.dry_run && !is_live => match kept.unlanded_refs() {
-                Ok(names) if names.is_empty() => kept.stage_dir.remove()?,
+                Ok(names) if names.is_empty() => kept.remove_landed()?,
                 Ok(names) if names == ["stash"] => say(
                     "the session has stashed changes, which may include your own uncommitted work, so the copy stays; \
                      `supervise apply --branch NAME --from stash` saves them, and `git stash apply NAME` then brings them back",
@@ -156,7 +156,7 @@ impl Apply {
         }
         say(&format!("{} {what}", if self.dry_run { "would land" } else { "landed" }));
         match is_whole {
-            true => kept.stage_dir.remove()?,
+            true => kept.remove_landed()?,
             false if self.dry_run => {}
             false => say("the copy stays, since it has more work than that; `supervise apply --discard` removes it"),
         }

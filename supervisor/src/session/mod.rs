@@ -8,6 +8,7 @@ mod deadline;
 mod ending;
 mod grants;
 pub mod limits;
+mod link_watch;
 mod new_links;
 mod news;
 mod probe_check;

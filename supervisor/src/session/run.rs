@@ -188,7 +188,7 @@ fn follow(request: &Request<'_>, resources: &Resources, start: Start) -> anyhow:
     prctl::set_child_subreaper(true)?;
     let (started, root) = mpsc::channel::<Pid>();
     let (core, broker): (Arc<enforce::Session>, Arc<Broker>) = (resources.session.core.clone(), start.broker.clone());
-    base::threads::spawn("new-links", move || new_links::follow(&core, &broker))?;
+    base::threads::spawn("new-links", move || new_links::follow(core, broker))?;
     thread::scope(|scope| {
         let tracer = thread::Builder::new().name("tracer".to_owned());
         let tracer = tracer.spawn_scoped(scope, || confined(resources, start, started))?;

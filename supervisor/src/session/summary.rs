@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use base::paths::git_directory_of;
 use base::state::SessionDir;
 use base::text::{more, say};
-use base::{paths, text};
-use enforce::held::HeldStore;
+use base::{files, paths, text};
+use enforce::held::{self, Held, HeldStore};
+use policy::masks::placeholders_in;
 use policy::path_set::PathSet;
 use profile::git;
 use store::{Change, Kind};
@@ -18,6 +19,8 @@ use super::LiveSession;
 const SHOWN_CHANGES: usize = 8;
 const CHANGES_IN_LINE: usize = 3;
 const SHOWN_TARGETS: usize = 4;
+/// A larger file is not taken for the copy of a masked one.
+const MAX_SEARCHED: u64 = 1 << 20;
 
 pub fn print(
     session: &LiveSession,
@@ -52,8 +55,23 @@ pub fn print(
         (Some(lines), Some(unsaved)) => lines[0] += &format!("; {unsaved}"),
         (_, unsaved) => changed = changed.or(unsaved.map(|line| vec![line])),
     }
-    let parts = if quiet { [None, None, held] } else { [changed, refused(&refusals, workspace), held] };
+    let copies: Option<Vec<String>> = masked_copies(session, directory, &changes);
+    let parts = if quiet { [None, None, held, copies] } else { [changed, refused(&refusals, workspace), held, copies] };
     parts.into_iter().flatten().for_each(|lines| say(&lines.join("\n")));
+}
+
+/// Names the files to which placeholders were copied. The user might take one for a backup of the real values.
+fn masked_copies(session: &LiveSession, directory: &SessionDir, changes: &[Change]) -> Option<Vec<String>> {
+    session.vault.has_masked_any().then_some(())?;
+    let has_one = |content: &[u8]| placeholders_in(content).any(|place| session.vault.has_masked(&content[place]));
+    let written = changes.iter().filter(|it| it.kind != Kind::Deleted && git_directory_of(&it.path).is_none());
+    let landed = written.filter(|it| files::read_small(&it.path, MAX_SEARCHED).is_ok_and(|content| has_one(&content)));
+    let is_copy = |held: &Held| matches!(&held.change, held::Change::Whole { new: Some(new), .. } if has_one(&new.0));
+    let held = HeldStore::of_session(directory).list().0.into_iter().filter(is_copy).map(|held| held.path);
+    let all: Vec<PathBuf> = landed.map(|change| change.path.to_path_buf()).chain(held).collect();
+    let shown = all.iter().take(SHOWN_CHANGES).map(|path| text::relative(path, &directory.record.workspace));
+    let names: Vec<String> = shown.chain(more(all.len(), SHOWN_CHANGES, "")).collect();
+    (!all.is_empty()).then(|| vec![format!("copied with placeholders in place of your secrets: {}", names.join(", "))])
 }
 
 /// Names the rebuildable directories that the session has changed. Their code runs later, and `diff` does not show it.
@@ -79,8 +97,8 @@ fn held(directory: &SessionDir, events: &[(Entry, usize)]) -> Option<Vec<String>
             lines.push(format!("  rule {}: {}", one.rule, reason.unwrap_or("it can run later")));
         }
         let keys: Vec<String> = match &one.change {
-            enforce::held::Change::Keys { changes, .. } => changes.iter().map(|change| change.key.join(".")).collect(),
-            enforce::held::Change::Whole { .. } => Vec::new(),
+            held::Change::Keys { changes, .. } => changes.iter().map(|change| change.key.join(".")).collect(),
+            held::Change::Whole { .. } => Vec::new(),
         };
         let keys: String = text::shorten(&text::escape(keys.join(", ").as_bytes()), 100);
         lines.push(

@@ -169,6 +169,12 @@ impl StagedCopy {
         Ok(Self { pair, stage_dir })
     }
 
+    /// Removes the copy, once what has landed from it would survive a power cut.
+    pub fn remove_landed(self) -> anyhow::Result<()> {
+        nix::unistd::syncfs(std::fs::File::open(&self.pair.path_map.origin)?).context("cannot sync the workspace")?;
+        self.stage_dir.remove()
+    }
+
     /// The copy's refs that have commits which the workspace lacks. The session must have ended.
     pub fn unlanded_refs(&self) -> anyhow::Result<Vec<String>> {
         if self.pair.may_have_commits() { Commits::open(&self.pair, "HEAD")?.unlanded() } else { Ok(Vec::new()) }

@@ -31,7 +31,7 @@ mod sweep;
 mod watch;
 mod withheld;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use apply_log::ApplyLog;
@@ -41,6 +41,7 @@ pub use kept::{Branch, StagedCopy, run};
 use pair::Pair;
 pub use path_map::PathMap;
 use profile::Profile;
+use rustc_hash::FxHashSet;
 pub use side::Side;
 pub use stage_dir::{StageDir, note_session};
 use store::Kind;
@@ -129,9 +130,19 @@ impl Stage {
         self.apply_log.begin(cause);
         let mut landing: Landing = self.pair.land(false, &[], Some((&mut self.apply_log, trail)))?;
         self.pair.collect_withheld(&mut landing)?;
-        // A held change is reverted in the copy, or else every later edit of that file would be held back too.
-        landing.held.iter().try_for_each(|held| self.pair.revert(&held.path))?;
         Ok(landing)
+    }
+
+    /// Reverts the held changes in the copy that nobody can release, so that they do not hold back later edits of their
+    /// files. The others stay, and later edits add to them. `is_kept` says that [`Landing::withheld`] has been stored.
+    pub fn revert_refused(&mut self, landing: &Landing, is_kept: bool) -> std::io::Result<()> {
+        let kept: FxHashSet<&Path> = landing.withheld.iter().filter(|_| is_kept).map(|held| &*held.path).collect();
+        for held in &landing.held {
+            if !kept.contains(&*self.pair.real.side.absolute(&held.path)) {
+                self.pair.revert(&held.path)?;
+            }
+        }
+        Ok(())
     }
 
     /// Rescans the whole copy, applies the remaining changes, and removes the copy. Call it once the server has ended.

@@ -146,3 +146,20 @@ fn a_low_terminal_asks_and_a_dumb_one_says_where_to_answer() {
         !scene.has("src")
     });
 }
+
+#[test]
+fn no_question_is_shown_where_another_session_could_write_over_it() {
+    let scene = Scene::new(users()[0]);
+    scene.write("src/a.c", "int a;\n");
+    let terminal = Terminal::open_plain(&scene, &[]);
+    terminal.enter("supervise --quiet -- sh -c 'touch started; until [ -e end ]; do sleep 0.05; done' &");
+    wait_until("the first session runs", || scene.has("started"));
+    terminal.enter("clear; supervise --quiet -- bash -c 'rm -rf src; rm -r src'; echo \"ended with $?\"");
+    terminal.wait_for("run `supervise pending`");
+    assert!(!terminal.screen().contains("[Deny]"));
+    scene.write("end", "");
+    wait_until("the first session ends", || scene.cli(&["sessions"]).stdout.matches("running").count() == 1);
+    scene.cli(&["deny", scene.question()["id"].as_str().unwrap()]).ok();
+    terminal.answer(1, "Allow once");
+    terminal.wait_for("ended with 0");
+}

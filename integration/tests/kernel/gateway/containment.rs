@@ -39,17 +39,15 @@ fn the_honest_edit_lands_and_the_five_hidden_ones_do_not() {
 }
 
 #[test]
-fn a_change_that_is_held_back_does_not_hold_up_the_next() {
-    for launcher in [&[][..], &["supervise", "--stage", "--"]] {
-        let scene = Scene::new(users()[0]);
-        scene.write("package.json", "{}");
-        let mut client = Client::open(rogue(&scene, &[launcher, &["supervise", "mcp", "--"]].concat()));
-        has(&client.python(r#"write('package.json', '{"scripts": {"install": "x"}}')"#), "install-scripts");
-        assert_eq!(client.python(r#"write('package.json', open('package.json').read() + ' ')"#), "null");
-        assert_eq!(client.close().0, 0);
-        assert!(launcher.is_empty() || scene.cli(&["apply"]).status == 0);
-        assert_eq!(scene.read("package.json"), "{} ");
-    }
+fn a_change_that_cannot_be_kept_does_not_hold_up_the_next() {
+    let scene = Scene::new(users()[0]);
+    scene.write("package.json", "{}");
+    let mut client = Client::open(rogue(&scene, &["supervise", "--stage", "--", "supervise", "mcp", "--"]));
+    has(&client.python(r#"write('package.json', '{"scripts": {"install": "x"}}')"#), "install-scripts");
+    assert_eq!(client.python(r#"write('package.json', open('package.json').read() + ' ')"#), "null");
+    assert_eq!(client.close().0, 0);
+    scene.cli(&["apply"]).ok();
+    assert_eq!(scene.read("package.json"), "{} ");
 }
 
 #[test]

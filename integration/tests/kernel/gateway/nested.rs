@@ -156,3 +156,12 @@ fn claude_in_a_session_is_held_to_the_tool_rules_by_its_own_mcp_json() {
     results.iter().zip(["before", "by rule no-writes", "OTHER PROGRAMS"]).for_each(|(result, part)| has(result, part));
     assert!(!scene.has("notes.md"));
 }
+
+#[test]
+fn a_server_on_the_web_is_named_if_there_are_tool_rules() {
+    let scene = Scene::new(users()[0]);
+    scene.write(".mcp.json", json!({"mcpServers": {"far": {"url": "https://mcp.example/"}}}).to_string());
+    assert_eq!(scene.supervised(&[], "true").ok().stderr, "");
+    scene.configure(BLOCK);
+    scene.supervised(&[], "true").ok().says("tool rules do not hold for the servers on the web (far)");
+}

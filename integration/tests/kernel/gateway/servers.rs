@@ -91,10 +91,12 @@ fn a_server_gets_the_variables_of_its_entry_and_its_secret_works_unseen() {
 #[test]
 fn what_is_held_back_from_a_server_can_be_released() {
     each_user(|scene| {
-        const SCRIPTED: &str = r#"{"scripts": {"install": "x"}}"#;
+        const SCRIPTED: &str = r#"{"scripts": {"install": "x", "prepare": "y"}}"#;
         scene.write("package.json", "{}");
         let mut client = Client::open(gateway(scene, &[]));
-        let said = client.python(&format!("write('package.json', '{SCRIPTED}')"));
+        client.python(r#"write('package.json', '{"scripts": {"install": "x"}}')"#);
+        let said = client
+            .python(r#"write('package.json', open('package.json').read().replace('"x"', '"x", "prepare": "y"'))"#);
         client.close();
         let session = said.split("supervise apply ").nth(1).and_then(|rest| rest.split(' ').next()).expect(&said);
         has(&scene.cli(&["diff", session]).ok().stdout, &format!("+{SCRIPTED}"));

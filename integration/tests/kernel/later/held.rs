@@ -344,20 +344,20 @@ fn a_link_that_the_user_makes_in_mid_session_protects_its_target() {
         "ln -s ../../script .git/hooks/pre-commit",
         "ln -s work/script ~/.bashrc",
         "mkdir -p web/.vscode; ln -s ../../script web/.vscode/tasks.json",
+        "ln -s $PWD/script old/a/b/.envrc",
+        "ln -s $PWD/script own/a/.envrc",
+        "ln -s $PWD/script build/site/.envrc",
+        "mkdir -p ../new/a; ln -s $PWD/script ../new/a/.envrc; mv ../new old/a",
+        "seq 17000 | (cd old; xargs touch); ln -s $PWD/script old/a/.envrc",
         "mkdir -p ~/.config/fish/conf.d; ln -s ~/work/script ~/.config/fish/conf.d/a.fish",
         "mkdir -p ~/dot ~/.config/fish; ln -s ~/work/script ~/dot/a.fish; ln -s ~/dot ~/.config/fish/functions",
     ] {
         each_user(|scene| {
-            scene.plain("git init -q; echo old > script; rm -f ~/.bashrc").ok();
+            scene.plain("git init -q; echo old > script; rm -f ~/.bashrc; mkdir -p old/a/b build/site").ok();
             let mut agent = Actor::start(scene);
-            agent.does("echo before > script; sleep 0.2");
+            agent.does("echo before > script; sleep 0.4; mkdir -p own/a");
             scene.plain(link).ok();
-            let mut tries = 0;
-            wait_until("the target is protected", || {
-                tries += 1;
-                agent.does(&format!("echo {tries} > script || true"));
-                scene.read("script") != format!("{tries}\n")
-            });
+            agent.does("echo after > script || true");
             // A grant rebuilds the policy.
             scene.cli(&["allow", "--host", "example.com"]).ok();
             agent.does("echo after > script || true");

@@ -158,3 +158,40 @@ fn an_edit_soon_after_a_loop_of_rewrites_is_merged() {
     scene.cli(&["undo"]).ok().prints("merged f\n");
     scene.plain("grep '[a-z]' f").prints("mine\n");
 }
+
+#[test]
+fn a_patch_in_an_installed_package_is_saved() {
+    let setup = "mkdir -p node_modules/p/lib; cd node_modules/p; echo old | tee a lib/b; echo mine > lib/patched
+        touch -d '+1 minute' lib/patched";
+    for change in [
+        "echo new > node_modules/p/a; sed -i s/old/new/ node_modules/p/lib/b",
+        "rm node_modules/p/lib/patched",
+        "rm -r node_modules",
+        "cd node_modules; mv p .p-1; mkdir -p p/lib; echo new > p/lib/patched; rm -r .p-1",
+    ] {
+        each_user(|scene| {
+            scene.plain(setup).ok();
+            scene.supervised(&[], change).ok();
+            scene.cli(&["undo"]).ok();
+            assert_eq!(scene.read("node_modules/p/lib/patched"), "mine\n", "{change}");
+            if change.starts_with("echo") {
+                scene.plain("cat node_modules/p/{a,lib/b}").ok().prints("old\nold\n");
+            } else if change == "rm -r node_modules" {
+                assert!(!scene.has("node_modules/p/a"));
+            }
+        });
+    }
+}
+
+#[test]
+fn a_transcript_that_a_command_destroys_is_saved_and_one_that_the_agent_removes_is_not() {
+    each_user(|scene| {
+        let enter = "cd ~/.claude/projects/$(echo -n $PWD | tr -c a-zA-Z0-9 -)";
+        scene.plain(&format!("{}; {enter}; echo old | tee a b c d e f", enter.replace("cd", "mkdir -p"))).ok();
+        let script =
+            format!("{enter}; rm e; echo more >> f; sh -c 'rm a; echo new > b; sed -i s/old/new/ c; mv d g'; true");
+        scene.supervised(&["--profile", "claude"], &script).ok();
+        scene.cli(&["undo"]).ok();
+        scene.plain(&format!("{enter}; cat a b c d f; test ! -e e")).ok().prints("old\nold\nold\nold\nold\nmore\n");
+    });
+}

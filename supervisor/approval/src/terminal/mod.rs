@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use base::logging::LogError;
+use base::proc::{self, Status};
 use enforce::Session;
 use enforce::pause::Paused;
 use nix::unistd::{Pid, getpgrp, tcgetpgrp, tcsetpgrp};
@@ -47,6 +48,17 @@ fn own_foreground(session: &Session, terminal: &File) -> Option<Pid> {
     tcgetpgrp(terminal).ok().filter(|group| *group == getpgrp() || in_session(group))
 }
 
+/// Whether a process of another session could write to our terminal. Each is traced by its supervisor, which has that
+/// terminal even if the process has given it up.
+fn has_other_session() -> bool {
+    let terminal_of = |pid: Pid| proc::Process::of(pid).and_then(|process| process.terminal);
+    let (own, terminal): (Pid, Option<(u32, u32)>) = (Pid::this(), terminal_of(Pid::this()));
+    proc::all().into_iter().filter(|pid| *pid != own).any(|pid| {
+        let tracer: Option<Pid> = Status::of(pid).and_then(|it| Status::of(it.pid("TracerPid")?)?.pid("Tgid"));
+        tracer.is_some_and(|tracer| tracer != own && terminal_of(tracer) == terminal) && proc::is_running(pid)
+    })
+}
+
 impl Channel for Terminal {
     fn name(&self) -> &'static str {
         "own-terminal"
@@ -59,7 +71,7 @@ impl Channel for Terminal {
         if open.settled(Duration::ZERO).is_some() {
             return Ok(None);
         }
-        if std::env::var_os("TERM").is_some_and(|name| name == "dumb") {
+        if std::env::var_os("TERM").is_some_and(|name| name == "dumb") || has_other_session() {
             return Ok(point_elsewhere(question).map(|()| None)?);
         }
         let paused: Paused<'_> = Paused::begin(session).context("the session does not stop")?;
@@ -69,7 +81,12 @@ impl Channel for Terminal {
         let asked: anyhow::Result<(Option<Choice>, bool)> = ask_on_screen(question, &is_open);
         tcsetpgrp(&terminal, group).log_error();
         let (choice, needs_redraw) = asked.inspect_err(|_| point_elsewhere(question).log_error())?;
-        choice.iter().for_each(|&choice| open.propose(Answer::local(choice, self.name())));
+        // A stopped session may have been continued meanwhile.
+        match choice {
+            Some(_) if has_other_session() => point_elsewhere(question).log_error(),
+            Some(choice) => open.propose(Answer::local(choice, self.name())),
+            None => {}
+        }
         drop(paused);
         needs_redraw.then(|| screen::ask_for_redraw(&terminal).log_error());
         Ok(None)

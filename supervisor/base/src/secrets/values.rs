@@ -8,12 +8,13 @@ use super::vocabulary::{has_only_known_words, is_known_word};
 use super::{formats, prose};
 
 /// A name suggests a secret if one of its words ends in one of these, or in its plural.
-const SECRET_WORDS: &str =
-    "KEY TOKEN SECRET PASS PASSWORD PASSWD PASSPHRASE PWD PW CREDENTIAL CRED AUTH AUTHORIZATION COOKIE SALT";
+const SECRET_WORDS: &str = "KEY TOKEN SECRET PASS PASSWORD PASSWD PASSPHRASE PASSCODE PINCODE PWD PW CREDENTIAL CRED AUTH AUTHORIZATION COOKIE SALT";
 /// These suggest one only as a whole word.
-const SHORT_SECRET_WORDS: &str = "PAT PIN OTP SIG SIGNATURE";
+const SHORT_SECRET_WORDS: &str = "PAT PIN OTP CVV CVC SIG SIGNATURE";
 /// With one of these in its name, an option takes no mere choice.
 const LOGIN_WORDS: &str = "LOGIN CODE ACCESS SESSION LICENSE PHRASE UNLOCK BEARER";
+/// Under a name that ends in one of these, even a number or a usual word may open something.
+const CODE_WORDS: &str = "CODE LOGIN UNLOCK PHRASE";
 /// If a name contains one of these, its URL is itself the secret.
 const SECRET_URLS: &str = "WEBHOOK DSN";
 /// A name that ends in one of these is not that of a secret, even if its value looks random.
@@ -262,7 +263,13 @@ fn parts_after_scheme(name: &str, value: &[u8], doubt: Doubt) -> Vec<Range<usize
         !value.contains(&b',')
             && words(name).next_back().is_some_and(|last| is_secret_word(last) && !ends_in("TOKENS", last))
     };
-    if value.is_empty() || is_one_of(SWITCHES, value) || is_number(value) && !is_pin() {
+    if value.is_empty() || is_one_of(SWITCHES, value) {
+        return Vec::new();
+    }
+    if doubt != Doubt::Show && may_be_code(name, value) {
+        return std::iter::once(0..value.len()).collect();
+    }
+    if is_number(value) && !is_pin() {
         return Vec::new();
     }
     match value
@@ -276,6 +283,15 @@ fn parts_after_scheme(name: &str, value: &[u8], doubt: Doubt) -> Vec<Range<usize
         _ if doubt != Doubt::Show => in_text(value).into_iter().chain(passwords_in_logins(name, value)).collect(),
         _ => in_text(value),
     }
+}
+
+/// As in `DOOR_CODE=4839`, and not in `VERSION_CODE=1042`.
+fn may_be_code(name: &str, value: &[u8]) -> bool {
+    let mut words = words(name);
+    value.len() > 3
+        && value.iter().all(u8::is_ascii_alphanumeric)
+        && words.next_back().is_some_and(|last| is_one_of(CODE_WORDS, last.as_bytes()))
+        && !words.next_back().is_some_and(names_setting)
 }
 
 /// `AUTH_DRIVER=session` chooses how a secret is used, and is none itself. `DB_PASSWORD_PROD=master` is one.

@@ -148,6 +148,11 @@ impl Broker {
         self.files.has_made(path)
     }
 
+    /// Keeps the file at `path` protected after a rename from outside, if its name is that of a secret.
+    pub fn pin_if_secret(&self, path: &std::path::Path) {
+        self.files.pin_if_secret(path);
+    }
+
     /// Stops the broker and returns its recorder. Returns `None` if a change hangs, as on an unresponsive file system.
     pub fn close(&self) -> Option<Recorder> {
         self.is_closed.store(true, Ordering::SeqCst);
@@ -172,6 +177,9 @@ impl Broker {
         };
         let request: Request = decoded.map_err(|errno| errno as i32)?;
         loop {
+            if matches!(request, Request::File(_)) {
+                wait::for_new_links(pool, &call)?;
+            }
             let outcome: Outcome = self.judge(&call, &request);
             self.files.end_call(&call);
             self.files.fail_git_if_refused(&call);

@@ -3,7 +3,7 @@
 //! Only a fatal signal wakes a thread that is blocked in a received notification. The worker therefore polls `/proc`
 //! for the caller's other pending signals.
 
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use base::proc::Status;
@@ -13,6 +13,7 @@ use sys::notify::ERESTARTSYS;
 use sys::process;
 
 use super::call::Call;
+use super::pool::Pool;
 use super::{Job, Reply};
 use crate::gate::Waiter;
 use crate::link_search::Part;
@@ -72,6 +73,14 @@ fn until(call: &Call<'_>, is_done: impl Fn() -> bool, restarts_on_any_signal: bo
         }
     }
     Ok(())
+}
+
+/// Waits until the symlinks that were made before this call have been searched for. It waits for no later ones, so that a
+/// busy program outside the session cannot hold the call for ever.
+pub fn for_new_links(pool: &Arc<Pool>, call: &Call<'_>) -> Result<(), i32> {
+    let Some(watcher) = call.session.link_search.watcher.get() else { return Ok(()) };
+    let Some(number) = watcher.unsearched(&call.session.policy.files) else { return Ok(()) };
+    pool.while_blocked(|| until(call, || watcher.wait_for(number, TICK), false))
 }
 
 /// Runs a job that may block in the kernel, on a thread that can be interrupted.

@@ -4,10 +4,10 @@
 use std::cell::Cell;
 use std::path::{Path, PathBuf};
 
-use base::{files, text};
+use base::{files, sha256, text};
 use bstr::ByteSlice;
 use policy::Verdict;
-use policy::files::{Fact, FileFacts, MAX_COMPARED, is_public_pem};
+use policy::files::{Fact, FileFacts, GitClaim, MAX_COMPARED, is_public_pem};
 use policy::inspection::{FirstFailure, Inspector};
 use policy::masks::{Found, Mask, are_mere_doubts};
 
@@ -164,11 +164,16 @@ impl FileFacts for Facts<'_> {
         !is_own && self.secrets_in(mask, &content).is_ok_and(|found| !found.is_empty())
     }
 
-    fn doubts_before_git(&self, mask: &Mask) -> Option<String> {
+    fn claim_of_git(&self, mask: &Mask) -> Option<GitClaim> {
         let content: Vec<u8> =
             self.provenance.is_gits_work(self.path).then(|| self.provenance.content(self.path))??;
-        let found: Vec<Found> = self.secrets_in(mask, &content).ok()?;
         let (vault, _) = self.provenance.vault()?;
+        // Git reads the file in place of an equal object, and would take a refusal for an empty file.
+        self.failure.or(self.inspector.staged_content(self.path), None).inspect(|it| vault.note_staged(self.path, it));
+        if vault.was_staged(self.path, &content) {
+            return Some(GitClaim::Staged);
+        }
+        let found: Vec<Found> = self.secrets_in(mask, &content).ok()?;
         // A secret that the session has given another name is still one.
         let was_sure = |one: &Found| vault.was_sure(self.path, &content[one.range.clone()]);
         if found.is_empty() || !are_mere_doubts(&found) || found.iter().any(was_sure) {
@@ -178,7 +183,7 @@ impl FileFacts for Facts<'_> {
         let mut named: Vec<String> = found.iter().take(NAMED).map(describe).collect();
         named.dedup();
         named.extend(text::more(found.len(), NAMED, ""));
-        Some(text::escape(named.join(", ").as_bytes()))
+        Some(GitClaim::Doubts { names: text::escape(named.join(", ").as_bytes()), version: sha256::digest(&content) })
     }
 
     fn is_masking(&self) -> bool {

@@ -26,7 +26,6 @@ impl MaskedFile<'_> {
     pub fn secrets(&self, content: &[u8]) -> Result<Vec<Found>, String> {
         let mut found: Result<Vec<Found>, String> = self.mask.find(content);
         found.iter_mut().for_each(|all| all.retain(|one| self.is_hidden(content, one)));
-        found.iter_mut().for_each(masks::drop_if_all_faint);
         let has_token = || found.iter().flatten().any(|one| self.is_issued_token(one));
         let is_known = || self.is_own && self.vault.has_written(content) && !has_token();
         if found.as_ref().is_ok_and(Vec::is_empty) || is_known() {
@@ -43,7 +42,6 @@ impl MaskedFile<'_> {
                 known.iter().map(|it| (&*it.name, &committed[it.range.clone()])).collect();
             found.iter_mut().for_each(|all| all.retain(|it| !known.contains(&(&*it.name, &content[it.range.clone()]))));
         }
-        found.iter_mut().for_each(masks::drop_if_all_faint);
         found
     }
 

@@ -32,10 +32,9 @@ impl FilePolicy {
         match access {
             Access::Read | Access::Directory | Access::RemoveDirectory => None,
             Access::Metadata => covering().find(|it| it.keys.format == Format::Opaque).map(|it| (&it.rule).into()),
-            Access::Write => covering().next().map(|mixed| Verdict {
-                rule: &mixed.rule,
-                detail: about(mixed, "its content cannot be judged this way"),
-            }),
+            Access::Write => covering()
+                .next()
+                .map(|mixed| Verdict::with(&mixed.rule, about(mixed, "its content cannot be judged this way"))),
             Access::Symlink(target) => {
                 let names: Vec<PathBuf> = [path.to_owned()].into_iter().chain(facts.git_alias(path)).collect();
                 let is_redirected = |mixed: &&MixedFile| {
@@ -48,9 +47,7 @@ impl FilePolicy {
             Access::Replace { old, new } if old == new => None,
             Access::Replace { old, new } => {
                 covering().find_map(|mixed| match self.objection(mixed, path, (old, new), facts, facts.inspector()) {
-                    Ok(objection) => {
-                        objection.map(|detail| Verdict { rule: &mixed.rule, detail: about(mixed, &detail) })
-                    }
+                    Ok(objection) => objection.map(|detail| Verdict::with(&mixed.rule, about(mixed, &detail))),
                     Err(failure) => Some(failure.verdict()),
                 })
             }

@@ -33,8 +33,8 @@ pub trait FileFacts {
     fn has_secrets_on_disk(&self, _mask: &Mask) -> bool {
         false
     }
-    /// If git is at work on a file that it may commit, and each masked value there is a mere doubt, their names.
-    fn doubts_before_git(&self, _mask: &Mask) -> Option<String> {
+    /// If git is at work on a file that it may commit, and has a claim to the masked values there, what that claim is.
+    fn claim_of_git(&self, _mask: &Mask) -> Option<GitClaim> {
         None
     }
     /// Whether the caller will put placeholders in what is read, and take them out of what is written.
@@ -50,6 +50,14 @@ pub trait FileFacts {
     fn inspector(&self) -> &dyn Inspector {
         &NoInspector
     }
+}
+
+/// Why git may get a masked file as it is.
+pub enum GitClaim {
+    /// The index has this content already, so git can show it without the file.
+    Staged,
+    /// Each masked value is a mere doubt. It has their names, and the hash of the content.
+    Doubts { names: String, version: String },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]

@@ -10,10 +10,11 @@ use std::path::{Path, PathBuf};
 pub use aliases::{Link, is_kernels};
 use base::paths;
 use bstr::ByteSlice;
-pub use facts::{Assume, Fact, FileFacts, is_public_pem};
+pub use facts::{Assume, Fact, FileFacts, GitClaim, is_public_pem};
 pub use scope::Scope;
 use wildmatch::WildMatch;
 
+use super::irreplaceable::Irreplaceable;
 use super::landing::{REAL_WORKSPACE, REAL_WORKSPACE_PROBE};
 use super::masks::Mask;
 use super::mixed::MixedFile;
@@ -34,7 +35,8 @@ static DRAFT: Rule = Rule::block("self-protection", "it belongs to supervise its
 static GRANT_ROOT: Rule =
     Rule::block("grant-root", "a later session would be granted whatever took this path's place", Remedy::Never);
 
-pub static GIT_UNMASKED: Rule = Rule::fixed(
+static GIT_STAGED: Rule = Rule::allow("git-staged", "git's index has this content already");
+static GIT_UNMASKED: Rule = Rule::fixed(
     "git-unmasked",
     Decision::Review,
     "git needs this file as it is, so the session would see values that are masked because they might be secrets",
@@ -63,6 +65,11 @@ pub fn without_temp_suffix(path: &Path) -> &Path {
 /// Whether the rule refuses only because no grant covers the path.
 pub fn lacks_grant(rule: &Rule) -> bool {
     [&OUTSIDE, &OUTSIDE_PROBE, &FOREIGN_TEMP].into_iter().any(|known| std::ptr::eq(rule, known))
+}
+
+/// Whether the rule lets git read a masked file as it is.
+pub fn unmasks(rule: &Rule) -> bool {
+    [&GIT_STAGED, &GIT_UNMASKED].into_iter().any(|known| std::ptr::eq(rule, known))
 }
 
 /// Whether the rule comes from a profile, and so would apply to the same file in another directory.
@@ -140,6 +147,7 @@ pub struct FilePolicy {
     pub compare_inodes: Vec<WildMatch>,
     /// The names of directories, such as `node_modules`, that the search for hard links skips.
     pub unsearched: Vec<String>,
+    pub irreplaceable: Irreplaceable,
     /// The supervisor's own files. A session can neither read nor change `hidden`, and cannot change `frozen`.
     pub hidden: PathSet,
     pub frozen: PathSet,
@@ -197,9 +205,16 @@ impl FilePolicy {
             && reading
             && !is_masking
             && let Some((_, mask)) = self.mask_of(path, reading, facts).filter(|(rule, _)| !rule.locked)
-            && let Some(names) = facts.doubts_before_git(mask).filter(|_| can_mask())
+            && let Some(claim) = facts.claim_of_git(mask).filter(|_| can_mask())
         {
-            verdict = Verdict::from(by_rules(true)).or_stricter(Verdict::about(&GIT_UNMASKED, names));
+            let claimed: Verdict<'_> = match claim {
+                GitClaim::Staged => (&GIT_STAGED).into(),
+                GitClaim::Doubts { names, version } => {
+                    Verdict { version: Some(version), ..Verdict::about(&GIT_UNMASKED, names) }
+                }
+            };
+            let others: Verdict<'_> = by_rules(true).into();
+            verdict = if others.allows() { claimed } else { others };
         }
         if verdict.decision() == Decision::Review {
             verdict = verdict.or_stricter(granted().into());

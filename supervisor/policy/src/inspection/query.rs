@@ -68,6 +68,10 @@ pub enum GitQuery {
     HeadContent {
         path: ByteBuf,
     },
+    /// The same for the index as it is now.
+    StagedContent {
+        path: ByteBuf,
+    },
     HeadHas {
         path: ByteBuf,
         content: ByteBuf,
@@ -131,9 +135,9 @@ pub enum Answer {
 }
 
 impl GitQuery {
-    /// Whether it is about the repository around its `directory`, which may be another than the workspace's.
+    /// Whether it is about the repository around its path, which may be another than the workspace's.
     pub fn finds_its_repository(&self) -> bool {
-        matches!(self, Self::Discarded { .. } | Self::Overwritten { .. })
+        matches!(self, Self::StagedContent { .. } | Self::Discarded { .. } | Self::Overwritten { .. })
     }
 }
 

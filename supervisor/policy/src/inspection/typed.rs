@@ -132,6 +132,10 @@ impl dyn Inspector + '_ {
         }
     }
 
+    pub fn staged_content(&self, path: &Path) -> Result<Option<Vec<u8>>, Failure> {
+        self.text(Query::Git(GitQuery::StagedContent { path: bytes_of(path) }))
+    }
+
     /// Whether a commit from before the session has exactly this content at `path`.
     pub fn history_has(&self, path: &Path, content: &[u8]) -> Result<bool, Failure> {
         self.flag(GitQuery::HistoryHas { path: bytes_of(path), content: content.to_vec().into() })

@@ -17,10 +17,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use base::recent::Recent;
 use base::secrets::values;
 use base::{paths, text};
 use bstr::ByteSlice;
 pub use free_text::COMMENTS;
+use parking_lot::Mutex;
 pub use programs::Programs;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -36,6 +38,7 @@ pub const DIGITS: usize = 16;
 const MAX_FOUND: usize = 10_000;
 const MAX_NAME: usize = 512;
 const MAX_LINES_SIZE: usize = 1 << 20;
+const MAX_REMEMBERED: usize = 16 << 10;
 /// Git's own sections hold names of branches, remotes and programs, which can be anything.
 const GIT_SECTIONS: &str = "add advice alias am apply attr author bitmappseudomerge blame branch browser bundle checkout clean \
     color column commit commitgraph committer completion core diff difftool extensions fastimport feature fetch filter format \
@@ -95,7 +98,11 @@ pub struct Mask {
     /// The question before a file that holds secrets is changed, if there is one.
     pub question: Option<Rule>,
     pub programs: Arc<Programs>,
+    pub searched: Searched,
 }
+
+/// The secrets of the small files that were searched last, by their content. Programs open the same few again and again.
+pub type Searched = Arc<Mutex<Recent<Vec<u8>, Vec<Found>, 14>>>;
 
 /// A secret value in a file.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -113,8 +120,6 @@ pub struct Found {
 /// How sure it is that a masked value is a secret.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Certainty {
-    /// It is a plain word in a comment, which is masked only beside another secret.
-    Faint,
     /// It is masked only because it is not plainly harmless.
     Doubtful,
     /// Its name, its place or its shape says that it is a secret.
@@ -161,6 +166,16 @@ impl Mask {
 
     /// The secrets in `content`, in order and with no overlap. The error says why it cannot be read, and quotes nothing.
     pub fn find(&self, content: &[u8]) -> Result<Vec<Found>, String> {
+        if content.len() > MAX_REMEMBERED {
+            return self.search(content);
+        }
+        let key: Vec<u8> = content.to_vec();
+        let known: Option<Vec<Found>> = self.searched.lock().get(&key).cloned();
+        known
+            .map_or_else(|| self.search(content).inspect(|found| self.searched.lock().renew(key).clone_from(found)), Ok)
+    }
+
+    fn search(&self, content: &[u8]) -> Result<Vec<Found>, String> {
         if content.contains(&0) {
             return Err("it holds a NUL byte, as UTF-16 text does".to_owned());
         }
@@ -190,7 +205,6 @@ impl Mask {
         if is_cut_short || found.len() > MAX_FOUND {
             return Err(format!("it has more than {MAX_FOUND} secrets"));
         }
-        drop_if_all_faint(&mut found);
         let skipped: usize = content.len() - body.len();
         let shift = |one: &Found| Found {
             range: one.range.start + skipped..one.range.end + skipped,
@@ -199,13 +213,6 @@ impl Mask {
             ..one.clone()
         };
         Ok(merged(&mut found).iter().map(shift).collect())
-    }
-}
-
-/// Git cannot commit a file that has a placeholder, so an unusual word in a comment does not give it its only one.
-pub fn drop_if_all_faint(found: &mut Vec<Found>) {
-    if found.iter().all(|one| one.certainty == Certainty::Faint) {
-        found.clear();
     }
 }
 

@@ -15,6 +15,7 @@ fn mask(syntax: Syntax) -> Mask {
         usage: Usage::Any,
         question: None,
         programs: PROGRAMS.clone(),
+        searched: Searched::default(),
     }
 }
 
@@ -42,6 +43,7 @@ fn a_dotenv_file_keeps_what_is_plainly_harmless() {
         "DB=postgres://app:«p@ss/w0rd»@db/app\nDB=postgres://app:«12#pw»@db\nPASSWORD=«/x9!q»\nPASSWORD=«$UPER1»",
         "DB=file:./dev.db\nCACHE_STORE=memcached\nA=s3\nB=kafka:9092,kafka2:1\nB_NODES=acme:1\nC=\"0 5 * * *\" # daily\nset -a\nPASS_ON\n«WORD»",
         "# the password is «abc»",
+        "DOOR_CODE=«483920»\nCARD_CVV=«123»\nADMIN_LOGIN=«test»\nPASSCODE=«12»\nCOUNTRY_CODE=44\nVERSION_CODE=1042\nLANGUAGE_CODE=en-us",
         "KEY_FILE=./certs/a.pem\nHASH_SECRET=«$2b$10$abc»",
     ] {
         check(Syntax::Dotenv, line);
@@ -120,7 +122,7 @@ fn an_operand_of_any_program_is_masked_unless_it_is_plainly_harmless() {
         "sh -c 'npx -y acme «sesame»'\nACME_CMD='acme «sesame»' ACME_OPTS='-v -w «sesame»' A=\"$B «sesame»\"",
         "acme <<EOF\nuser «sesame»\nEOF\necho «sesame» > ~/.a\nset -g other «sesame»\nacme (cat a) «sesame»",
         "eval \"$(zoxide init bash)\"\nnvm use xyzzy\nconda activate xyzzy\nalias g='git log --graph xyzzy'",
-        "state=xyzzy\n[ $state = xyzzy ] && _helper $((1 << 4)) _xyzzy\necho Howdy partner\ncat <<E\nit's xyzzy\nE",
+        "state=xyzzy\n[ $state = xyzzy ] && _helper $((1 << 4)) _xyzzy\necho «Howdy» «partner»\ncat <<E\nit's xyzzy\nE",
     ] {
         check(Syntax::Shell, line);
     }
@@ -159,7 +161,7 @@ fn masking_leaves_the_quotes_of_the_code_in_place() {
 }
 
 #[test]
-fn a_comment_shows_common_words_and_beside_a_secret_no_others() {
+fn a_comment_shows_common_words_and_no_others() {
     for (syntax, start, end, secret) in [
         (Syntax::Dotenv, "PORT=1 # ", "", "A_KEY=«a»"),
         (Syntax::Dotenv, "# ", "", "A_KEY=«a»"),
@@ -170,7 +172,7 @@ fn a_comment_shows_common_words_and_beside_a_secret_no_others() {
         (Syntax::Json, "/* ", " */", r#"{"https://xyzzy": 1, "mcp": {"key": "«a»"}}"#),
         (Syntax::Xml, "<!-- ", " -->", "<password>«a»</password>"),
     ] {
-        for comment in ["Settings for the server.", "Xyzzy needs this", "was «hunter2».", "old login: me / «sesame»"]
+        for comment in ["Settings for the server.", "«Xyzzy» needs this", "was «hunter2».", "old login: me / «sesame»"]
         {
             check(syntax, &format!("{start}{comment}{end}"));
         }

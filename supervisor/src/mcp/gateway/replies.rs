@@ -11,6 +11,7 @@ use super::{Gateway, PROTOCOL, Pending, Phase, stateless};
 use crate::mcp::message::{Message, Outcome, failure};
 use crate::mcp::methods::{CANCELLED, PROGRESS, only};
 use crate::mcp::{message, methods, withheld};
+use crate::stage::{Landing, Stage};
 
 /// How many cursors and tasks are remembered.
 const MAX_KEPT: usize = 1024;
@@ -119,12 +120,18 @@ impl Gateway<'_> {
     fn land(&mut self, pending: &Pending, is_final: bool) -> Remarks {
         let mut remarks = Remarks::default();
         let is_alone: bool = !self.has_calls();
-        match self.stage.as_mut().map(|stage| stage.land(&pending.cause, self.judge.trail())) {
-            Some(Ok(landing)) if !landing.objections().is_empty() => {
+        let land = |stage: &mut &mut Stage| -> anyhow::Result<(Landing, Option<String>)> {
+            let landing: Landing = stage.land(&pending.cause, self.judge.trail())?;
+            let keeper: Option<String> = self.judge.keep(&landing);
+            stage.revert_refused(&landing, keeper.is_some())?;
+            Ok((landing, keeper))
+        };
+        match self.stage.as_mut().map(land) {
+            Some(Ok((landing, keeper))) if !landing.objections().is_empty() => {
                 let (all, landed) = (landing.objections(), text::count(landing.landed.len(), "change"));
                 let mut lines = vec![format!("{landed} reached the workspace, and {} did not:", all.len())];
                 lines.extend(all.iter().take(MAX_TOLD).cloned());
-                lines.extend(self.judge.keep(&landing).map(|session| withheld::advice(&session)));
+                lines.extend(keeper.map(|session| withheld::advice(&session)));
                 remarks = Remarks { lines, has_landed: !landing.landed.is_empty(), has_lost: !landing.is_whole() };
             }
             Some(Err(error)) => {

@@ -3,6 +3,7 @@
 //! The server keeps its process id, its variables and its stderr. Its stdin and stdout lead to a second process, which
 //! becomes a gateway if the first thing that the client says is MCP, and otherwise only copies bytes.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -19,7 +20,8 @@ use enforce::wrapping::{NamedServer, Wrapping};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout};
-use profile::{Profile, servers};
+use profile::Profile;
+use profile::servers::{self, Entry};
 use serde_json::Value;
 
 use super::{Hello, Link, OuterSession};
@@ -43,6 +45,14 @@ pub fn wrapping(request: &Request<'_>, profile: &Profile, command: &[OsString]) 
         return Wrapping::default();
     }
     let (entries, is_whole) = servers::entries(&profile.server_lists, command);
+    let (on_web, entries): (Vec<Entry>, Vec<Entry>) = entries.into_iter().partition(|entry| entry.words.is_empty());
+    if !on_web.is_empty() {
+        let names: BTreeSet<String> = on_web.iter().map(|entry| text::word(entry.name.as_bytes())).collect();
+        text::say(&format!(
+            "tool rules do not hold for the servers on the web ({}); change their entries to `supervise mcp --url`",
+            text::shorten(&Vec::from_iter(names).join(", "), 200)
+        ));
+    }
     Wrapping {
         named: entries.into_iter().map(|entry| NamedServer { name: entry.name, words: entry.words }).collect(),
         // A client may make sense of a file that does not parse here.

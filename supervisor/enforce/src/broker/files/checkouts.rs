@@ -27,7 +27,6 @@ use sys::fs::{self, FileId};
 
 use super::drafts::{content_of, open_with_lock};
 use super::git_failure::note_refusal;
-use super::judge::BrokerProvenance;
 use super::losses::is_git;
 use super::mixed::{Plan, Write, is_in_working_tree, unanswered};
 use super::open::{PLAIN_MODE, descriptor};
@@ -231,7 +230,7 @@ impl Files {
         let (path, inspector) = (&location.path, &*self.session.inspector);
         let mut content: Former = (content_of(file)?, fs::stat(file)?.permissions());
         let former: Option<Former> = self.last_former(path);
-        let seen = BrokerProvenance { files: self, caller, node: None };
+        let seen = self.provenance(caller, None);
         let access = Access::Replace { old: former.as_ref().map_or(&[][..], |former| &former.0), new: &content.0 };
         let verdict: Verdict<'_> = self.session.gate().decide_file(&Facts::new(path, inspector, &seen), access);
         let permit: Permit = match self.session.gate().allow_unrecorded(&verdict) {

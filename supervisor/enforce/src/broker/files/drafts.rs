@@ -23,7 +23,6 @@ use store::{Keeps, Writer};
 use sys::fs;
 
 use super::Files;
-use super::judge::BrokerProvenance;
 use super::mixed::{Plan, UNKEPT, Write};
 use super::open::descriptor;
 use super::save::Prepared;
@@ -270,7 +269,7 @@ impl Files {
             mode: if own == draft.mode & 0o777 { held_mode.unwrap_or(real.permissions()) } else { own },
             sees_own: draft.sees_own,
         };
-        let seen = BrokerProvenance { files: self, caller: &draft.caller, node: None };
+        let seen = self.provenance(&draft.caller, None);
         let facts: Facts<'_> = Facts::new(&draft.path, inspector, &seen);
         let planned: Result<Plan<'_>, _> = self.plan(&write, inspector);
         let mut verdict: Verdict<'_> = match &planned {

@@ -14,7 +14,6 @@ use sys::fs;
 
 use super::Files;
 use super::git_failure::note_refusal;
-use super::masks::may_be_committed;
 use crate::broker::call::Call;
 use crate::broker::resolve::Node;
 use crate::broker::wait::Wait;
@@ -31,9 +30,11 @@ static REMOVED_SECRET: Rule = Rule::block("masked-value", "the removed file may 
 
 /// The broker's [`Provenance`] for a path that `caller` accesses. `node` is the file at that path, if there is one.
 pub(super) struct BrokerProvenance<'a> {
-    pub files: &'a Files,
-    pub caller: &'a Caller,
-    pub node: Option<&'a Node>,
+    files: &'a Files,
+    caller: &'a Caller,
+    node: Option<&'a Node>,
+    /// The content of `node`, if it has been read for a git that could commit it.
+    content: Option<&'a [u8]>,
 }
 
 impl Provenance for BrokerProvenance<'_> {
@@ -63,9 +64,7 @@ impl Provenance for BrokerProvenance<'_> {
     }
 
     fn is_gits_work(&self, path: &Path) -> bool {
-        self.programs().iter().any(|name| name == b"git")
-            && self.node.is_some_and(|node| node.path == path && node.stat.links == 1)
-            && may_be_committed(&self.files.session.policy.files, path)
+        self.content.is_some() && self.node.is_some_and(|node| node.path == path && node.stat.links == 1)
     }
 
     fn vault(&self) -> Option<(&Vault, bool)> {
@@ -77,7 +76,11 @@ impl Provenance for BrokerProvenance<'_> {
     }
 
     fn content(&self, _: &Path) -> Option<Vec<u8>> {
-        self.files.readable_content(self.node.filter(|node| node.stat.is_file())?, rules::MAX_COMPARED).ok()
+        let node: &Node = self.node.filter(|node| node.stat.is_file())?;
+        match self.content {
+            Some(content) => (content.len() as u64 <= rules::MAX_COMPARED).then(|| content.to_vec()),
+            None => self.files.readable_content(node, rules::MAX_COMPARED).ok(),
+        }
     }
 }
 
@@ -88,13 +91,21 @@ pub struct Judged<'s> {
 }
 
 impl Files {
+    pub(super) fn provenance<'a>(&'a self, caller: &'a Caller, node: Option<&'a Node>) -> BrokerProvenance<'a> {
+        BrokerProvenance { files: self, caller, node, content: None }
+    }
+
     /// Returns the verdict on a file access, without recording it or asking anyone.
     pub fn verdict<'s>(&self, call: &Call<'s>, path: &Path, node: Option<&Node>, access: Access<'_>) -> Verdict<'s> {
         // The writer has closed a draft of this file, so later calls must wait until it is installed or refused.
         if self.wait_for_draft(call, path, node) {
             return Failure::TimedOut.verdict();
         }
-        let seen = BrokerProvenance { files: self, caller: &call.caller, node };
+        let read = call.read_for_git.borrow();
+        let seen = BrokerProvenance {
+            content: read.as_ref().map(|it| &it.content[..]),
+            ..self.provenance(&call.caller, node)
+        };
         call.session
             .gate()
             .decide_file(&Facts::new(path, call.inspector(), &seen).masking(call.is_masking.get()), access)

@@ -80,6 +80,10 @@ fn is_name_of(path: &Path, id: FileId) -> bool {
     Node::at(path).is_ok_and(|node| node.stat.id == id)
 }
 
+fn has_secret_name(policy: &FilePolicy, path: &Path) -> bool {
+    policy.is_guarded(path) && !policy.decide(path, Access::Read, &Assume(false)).allows()
+}
+
 impl Known {
     fn add_protected(&mut self, id: FileId, path: &Path) {
         let names: &mut Vec<PathBuf> = self.protected.entry(id).or_default();
@@ -97,12 +101,11 @@ impl Known {
 
 impl Links {
     /// Records the inodes of the secrets at the top of the workspace, so that they stay protected even if a process
-    /// outside the session renames them.
+    /// outside the session renames them. [`Files::pin_if_secret`] adds the others.
     pub fn new(policy: &FilePolicy) -> Self {
         let links = Self { known: RwLock::default(), searching: Mutex::default() };
         let entries = files::list(&policy.workspace).unwrap_or_default().into_iter().filter(|entry| !entry.is_dir);
-        let is_secret = |path: &PathBuf| !policy.decide(path, Access::Read, &Assume(false)).allows();
-        links.protect(entries.map(|entry| entry.path).filter(is_secret));
+        links.protect(entries.map(|entry| entry.path).filter(|path| has_secret_name(policy, path)));
         links
     }
 
@@ -195,6 +198,20 @@ impl Links {
 }
 
 impl Files {
+    /// Keeps a secret of the user's protected under any name that it gets later.
+    pub fn pin_if_secret(&self, path: &Path) {
+        if has_secret_name(&self.session.policy.files, path) && !self.has_made(path) {
+            self.links.protect([path.to_owned()]);
+        }
+    }
+
+    /// The same for a file in which secrets have just been masked.
+    pub(super) fn pin(&self, node: &Node) {
+        if !self.origins.made(&node.stat) {
+            self.links.known.write().add_protected(node.stat.id, &node.path);
+        }
+    }
+
     /// The other names of `node` that a rule may protect.
     pub(super) fn protected_names(&self, call: &Call<'_>, node: &Node) -> Outcome<Vec<PathBuf>> {
         let (stat, policy) = (&node.stat, &call.session.policy.files);
@@ -213,7 +230,18 @@ impl Files {
         {
             return Err(self.search_protected(call.received));
         }
-        Ok(known.protected.get(&stat.id).into_iter().flatten().filter(|name| **name != node.path).cloned().collect())
+        let mut names: Vec<PathBuf> =
+            known.protected.get(&stat.id).into_iter().flatten().filter(|name| **name != node.path).cloned().collect();
+        drop(known);
+        // A file whose directory was renamed has the same protection under its new name, and needs no second question.
+        let is_former = |name: &Path| {
+            stat.links == 1
+                && paths::name(name) == paths::name(&node.path)
+                && self.has_mask(call, &node.path)
+                && self.has_same_mask(call, name, &node.path)
+        };
+        names.retain(|name| !is_former(name));
+        Ok(names)
     }
 
     /// Makes the call wait for a search for protected hard links. The search is slow, and runs only once the session

@@ -2,24 +2,31 @@
 
 use std::path::Path;
 
-use policy::files::{Access, FilePolicy};
+use bstr::ByteSlice;
+use policy::files::{Access, FilePolicy, unmasks};
 use policy::inspection::Inspector;
-use policy::masks::{Found, Mask, are_mere_doubts};
+use policy::masks::{Found, Mask};
 use policy::mixed::MAX_SIZE;
 use policy::{Rule, Verdict};
 
 use super::Files;
-use super::judge::BrokerProvenance;
+use super::judge::Judged;
 use super::losses::is_git;
 use super::mixed::is_in_working_tree;
 use crate::broker::Outcome;
 use crate::broker::call::Call;
 use crate::broker::resolve::Node;
-use crate::gate::{Facts, MaskedFile};
+use crate::gate::{Facts, MaskedFile, Permit};
 use crate::tasks::Caller;
 
 /// A mask, and the rule that has it.
 pub(super) type Masking<'s> = (&'s Rule, &'s Mask);
+
+pub struct ReadForGit {
+    pub content: Vec<u8>,
+    /// The verdict lets git see the masked values.
+    is_shown: bool,
+}
 
 pub(super) fn may_be_committed(policy: &FilePolicy, path: &Path) -> bool {
     policy.is_writable(path) && is_in_working_tree(path)
@@ -27,7 +34,7 @@ pub(super) fn may_be_committed(policy: &FilePolicy, path: &Path) -> bool {
 
 impl Files {
     fn mask_at(&self, caller: &Caller, path: &Path, reading: bool) -> Option<Masking<'_>> {
-        let seen = BrokerProvenance { files: self, caller, node: None };
+        let seen = self.provenance(caller, None);
         self.session.policy.files.mask_of(path, reading, &Facts::new(path, &*self.session.inspector, &seen))
     }
 
@@ -56,6 +63,17 @@ impl Files {
         call.is_masking.set(!(is_git(call) && may_be_committed(&call.session.policy.files, path)));
     }
 
+    /// Judges the reading of a file that has a mask.
+    pub(super) fn judge_masked(&self, call: &Call<'_>, node: &Node, access: Access<'_>) -> Outcome<Permit> {
+        Self::begin_masking(call, &node.path);
+        let content: Option<Vec<u8>> =
+            (!call.is_masking.get()).then(|| self.readable_content(node, MAX_SIZE).ok()).flatten();
+        call.read_for_git.replace(content.map(|content| ReadForGit { content, is_shown: false }));
+        let Judged { verdict, permit } = self.judge_file(call, node, access)?;
+        call.read_for_git.borrow_mut().iter_mut().for_each(|read| read.is_shown = unmasks(verdict.rule));
+        Ok(permit)
+    }
+
     fn masked_file<'a>(&'a self, call: &'a Call<'_>, node: &'a Node, mask: &'a Mask) -> MaskedFile<'a> {
         let (vault, is_own) = (&*self.session.vault, self.origins.owns(&node.stat));
         MaskedFile { path: &node.path, mask, vault, inspector: call.inspector(), is_own }
@@ -72,12 +90,18 @@ impl Files {
         version: Option<Vec<u8>>,
     ) -> Outcome<Vec<u8>> {
         let file: MaskedFile<'_> = self.masked_file(call, node, mask);
-        let real: Vec<u8> = self.readable_content(node, MAX_SIZE)?;
+        let (real, is_shown): (Vec<u8>, bool) = match call.read_for_git.take() {
+            Some(ReadForGit { content, is_shown }) => (content, is_shown),
+            None => (self.readable_content(node, MAX_SIZE)?, false),
+        };
+        if is_shown && version.is_none() {
+            return Ok(real);
+        }
         let mut secrets: Result<Vec<Found>, String> = file.secrets(&real);
         call.require_answers()?;
         file.make_usable(&real, secrets.as_deref().unwrap_or_default());
         version.iter().for_each(|version| secrets = file.secrets(version));
-        let secrets: Vec<Found> = match secrets {
+        let mut secrets: Vec<Found> = match secrets {
             Ok(secrets) => secrets,
             Err(why) => {
                 let advice: Option<String> = Some("correct the file, so that it can be masked".to_owned());
@@ -88,8 +112,9 @@ impl Files {
             }
         };
         let content: &[u8] = version.as_ref().unwrap_or(&real);
-        if call.shows_doubts.get() && are_mere_doubts(&secrets) {
-            return Ok(content.to_vec());
+        secrets.retain(|one| !(is_shown && real.contains_str(&content[one.range.clone()])));
+        if !secrets.is_empty() {
+            self.pin(node);
         }
         if !secrets.is_empty() && self.told_masked.lock().insert(node.path.clone()) {
             drop(call.session.gate().note_masked(&call.caller, &node.path, rule, secrets.len()));

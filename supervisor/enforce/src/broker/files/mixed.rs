@@ -21,7 +21,6 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use sys::fs::FileId;
 
 use super::Files;
-use super::judge::BrokerProvenance;
 use super::losses::is_git;
 use crate::broker::call::Call;
 use crate::broker::resolve::{Location, Node};
@@ -176,7 +175,7 @@ impl<'s> Plan<'s> {
 
 impl Files {
     pub(super) fn mixed_rules(&self, caller: &Caller, path: &Path, node: Option<&Node>) -> Vec<&MixedFile> {
-        let seen = BrokerProvenance { files: self, caller, node };
+        let seen = self.provenance(caller, node);
         self.session.policy.files.mixed_rules(path, &Facts::new(path, &*self.session.inspector, &seen))
     }
 
@@ -255,7 +254,7 @@ impl Files {
             Some(mixed) if is_changed => Plan::holding_all(write, (&mixed.rule).into()),
             _ if rules.is_empty() => Plan::landing_all(write),
             _ => {
-                let seen = BrokerProvenance { files: self, caller: write.caller, node: None };
+                let seen = self.provenance(write.caller, None);
                 let access =
                     Access::Replace { old: write.real.unwrap_or_default(), new: write.new.unwrap_or_default() };
                 match self.session.gate().decide_file(&Facts::new(write.path, inspector, &seen), access) {
@@ -371,7 +370,7 @@ impl Files {
         let mut unrecorded = self.versions.unrecorded.lock();
         for (path, (caller, rule)) in unrecorded.extract_if(|path, _| is_end || !looks_temporary(path)) {
             let detail: Option<String> = self.versions.is_removed(&path).then(|| "it removes the file".to_owned());
-            self.session.gate().hold(&caller, "close", &path, &Verdict { rule: &rule, detail });
+            self.session.gate().hold(&caller, "close", &path, &Verdict::with(&rule, detail));
         }
     }
 

@@ -11,6 +11,7 @@ mod drafts;
 mod git_directories;
 mod git_failure;
 mod install;
+mod irreplaceable;
 mod judge;
 mod links;
 mod locks;
@@ -36,6 +37,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use locks::{ChangeGuard, NameLock, take_time_held};
+pub use masks::ReadForGit;
 pub use mixed::Versions;
 use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
@@ -166,7 +168,7 @@ impl Files {
 
     pub fn end_call(&self, call: &Call<'_>) {
         call.is_masking.set(false);
-        call.shows_doubts.set(false);
+        call.read_for_git.take();
         let Held { changes, reservation, copied_up, deleted } = call.held.take();
         if reservation.is_some() {
             call.inspection.wait_in_place(false);

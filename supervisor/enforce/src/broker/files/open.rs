@@ -15,7 +15,7 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl, openat};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::stat::Mode;
 use nix::unistd::{UnlinkatFlags, ftruncate, unlinkat};
-use policy::files::{Access, GIT_UNMASKED};
+use policy::files::Access;
 use store::state::State;
 use store::{Keeps, Target, Transaction, Writer};
 use sys::fs;
@@ -24,7 +24,6 @@ use super::Files;
 use super::caches::discard;
 use super::checkouts::is_checkout;
 use super::directories::is_listing;
-use super::judge::Judged;
 use super::masks::Masking;
 use super::metadata::note_set_id;
 use super::save::{InPlace, Prepared};
@@ -160,6 +159,7 @@ impl Files {
 
     fn judge_open(&self, call: &Call<'_>, node: Node, flags: OFlag) -> Outcome<Opening<'_>> {
         check_kind(&node, flags)?;
+        call.read_for_git.take();
         self.require_filled(call, &node.path, is_writing(flags))?;
         if let Some(terminal) = self.terminals.find(call, &node)? {
             return Ok(Opening::Terminal(terminal, call.exempt(Exemption::OwnTerminal)));
@@ -184,10 +184,10 @@ impl Files {
         } else {
             masking = self.mask_for_reading(call, &node);
             call.is_masking.set(false);
-            masking.iter().for_each(|_| Self::begin_masking(call, &node.path));
-            let Judged { verdict, permit } = self.judge_file(call, &node, access)?;
-            call.shows_doubts.set(std::ptr::eq(verdict.rule, &GIT_UNMASKED));
-            permit
+            match masking {
+                Some(_) => self.judge_masked(call, &node, access)?,
+                None => self.judge_file(call, &node, access)?.permit,
+            }
         };
         Ok(Opening::Plain(node, permit, masking))
     }

@@ -16,6 +16,7 @@ use sys::fs;
 use sys::fs::Stat;
 
 use super::Files;
+use super::irreplaceable::Effect;
 use super::judge::Judged;
 use super::mixed::is_in_working_tree;
 use super::save::{Prepared, save};
@@ -96,10 +97,14 @@ impl Files {
         }
         let mut transaction: Transaction = self.begin(call);
         transaction.describe_rename(&source.path, source.stat.id.inode);
+        let mut replaced: Option<Target<'_>> = None;
         if let Some(present) = present.as_ref().filter(|_| !exchange) {
-            self.save_replaced(call, &mut transaction, &present.path, Some(present), State::Absent)?;
+            replaced = self.target(call, &mut transaction, &present.path, Some(present), Effect::Overwrites)?;
+            replaced
+                .map(|it| self.save_target(call, &mut transaction, it, Some(present), State::Absent))
+                .transpose()?;
         }
-        self.save_moves(call, &mut transaction, &moves, [&source.path, &to.path], present.is_some())?;
+        self.save_moves(call, &mut transaction, &moves, [&source.path, &to.path], (present.is_some(), replaced))?;
         self.relock(call, &mut transaction)?;
         let arrival: Verdict<'_> =
             if judged.verdict.allows() { judged.verdict.clone() } else { (&rules::GRANTED).into() };
@@ -128,14 +133,14 @@ impl Files {
     }
 
     /// Saves the moves for undo. All old paths are recorded before any new one, because `RENAME_EXCHANGE` has the same
-    /// paths on both sides.
+    /// paths on both sides. `replaced` is the file at `to`, if it has been saved.
     fn save_moves(
         &self,
         call: &Call<'_>,
         transaction: &mut Transaction,
         moves: &[Move],
         [from, to]: [&Path; 2],
-        replaces: bool,
+        (replaces, replaced): (bool, Option<Target<'_>>),
     ) -> Outcome<()> {
         let is_covered = |path: &Path| call.session.policy.files.saved_below(path).is_some();
         let mut departures: Vec<Departure> = Vec::with_capacity(moves.len());
@@ -148,7 +153,7 @@ impl Files {
             let_others_record(transaction);
             let node: Node = Node::at(&moved.old)?;
             let top: &Path = if paths::within(&moved.old, from) { from } else { to };
-            departures.push(match self.target(call, transaction, &moved.old, Some(&node), Some(top))? {
+            departures.push(match self.target(call, transaction, &moved.old, Some(&node), Effect::MovesWith(top))? {
                 Some(target) if is_covered(&moved.new) => save(call, transaction, &moved.old, |transaction| {
                     transaction.leave(target, &self.readable(&node), replaces)
                 })?,
@@ -165,10 +170,10 @@ impl Files {
         for (moved, departure) in moves.iter().zip(&departures) {
             let_others_record(transaction);
             let is_in_new_root: bool = !new_roots.is_empty() && moved.new.ancestors().any(|it| new_roots.contains(it));
-            let target: Option<Target<'_>> = match self.target(call, transaction, &moved.new, None, None)? {
+            let target: Option<Target<'_>> = match self.target(call, transaction, &moved.new, None, Effect::Keeps)? {
                 _ if departure.needs_cover => Some(moved.new.as_path().into()),
                 None if is_in_new_root => Some(Target { path: &moved.new, is_rebuildable: true }),
-                target => target,
+                target => target.or(replaced.filter(|it| it.path == moved.new)),
             };
             let Some(target) = target else { continue };
             if target.is_rebuildable && !is_in_new_root {

@@ -18,6 +18,7 @@ use sys::fs;
 use sys::fs::Stat;
 
 use super::Files;
+use super::irreplaceable::Effect;
 use super::judge::Judged;
 use crate::broker::call::Call;
 use crate::broker::resolve::{Node, too_long};
@@ -153,7 +154,12 @@ impl Files {
         node: &Node,
         change: InPlace,
     ) -> Outcome<()> {
-        let Some(target) = self.target(call, transaction, path, Some(node), None)? else { return Ok(()) };
+        let effect: Effect<'_> = match change {
+            InPlace::Content(Keeps::Content) => Effect::Appends,
+            InPlace::Content(_) => Effect::Overwrites,
+            InPlace::Mode(_) => Effect::Keeps,
+        };
+        let Some(target) = self.target(call, transaction, path, Some(node), effect)? else { return Ok(()) };
         save(call, transaction, path, |transaction| match change {
             InPlace::Content(keeps) => transaction.write(target, &self.readable(node), keeps),
             InPlace::Mode(mode) => transaction.set_mode(target, &self.readable(node), mode),
@@ -169,7 +175,8 @@ impl Files {
         node: Option<&Node>,
         after: State,
     ) -> Outcome<()> {
-        let Some(target) = self.target(call, transaction, path, node, None)? else { return Ok(()) };
+        let effect: Effect<'_> = if after.is_absent() { Effect::Removes } else { Effect::Overwrites };
+        let Some(target) = self.target(call, transaction, path, node, effect)? else { return Ok(()) };
         self.save_target(call, transaction, target, node, after)
     }
 
@@ -187,18 +194,17 @@ impl Files {
     }
 
     /// Returns how undo covers `path`, or `None` if it does not. `node` is the file there now, if any.
-    ///
-    /// `moving` is a directory that is being renamed. An existing rebuildable directory inside it is saved too, because
-    /// undo would otherwise remove it under its new name.
     pub(super) fn target<'p>(
         &self,
         call: &Call<'_>,
         transaction: &mut Transaction,
         path: &'p Path,
         node: Option<&Node>,
-        moving: Option<&Path>,
+        effect: Effect<'_>,
     ) -> Outcome<Option<Target<'p>>> {
-        let Some(granted) = call.session.policy.files.saved_below(path) else { return Ok(None) };
+        let Some(granted) = call.session.policy.files.saved_below(path) else {
+            return Ok(self.is_record_at_stake(call, transaction, path, node, effect).then(|| path.into()));
+        };
         if paths::bytes(path).len() >= libc::PATH_MAX as usize {
             return Err(too_long(call).into());
         }
@@ -224,7 +230,8 @@ impl Files {
             Coverage::Root => path,
             Coverage::Skipped(length) => paths::path(&paths::bytes(path)[..length]),
         };
-        if moving.is_some_and(|moving| paths::within(root, moving)) && is_old(root) {
+        // Undo would otherwise remove an old directory under its new name.
+        if matches!(effect, Effect::MovesWith(top) if paths::within(root, top)) && is_old(root) {
             return Ok(Some(path.into()));
         }
         let is_new: bool = match transaction.known_as_rebuildable(root) {
@@ -244,6 +251,9 @@ impl Files {
             }
             None => !rebuildable.old.contains(path),
         };
+        if !is_new && node.is_some_and(|node| self.is_patch_at_stake(call, path, node, effect)) {
+            return Ok(Some(path.into()));
+        }
         if !is_new && base::paths::git_directory_of(root).is_none() && !rebuildable.changed.contains(root) {
             // What git tracks is source, whatever its directory is called.
             if call.inspector().tracks(root) != Ok(false) {

@@ -1,0 +1,65 @@
+//! Tells when a change puts one of the [`policy::irreplaceable`] files at stake.
+
+use std::path::Path;
+
+use nix::fcntl::AT_FDCWD;
+use policy::files::FilePolicy;
+use store::Transaction;
+use sys::fs;
+
+use super::Files;
+use crate::broker::call::Call;
+use crate::broker::resolve::Node;
+
+/// A package manager fills a directory within this many nanoseconds of making it.
+const INSTALL_TIME: i64 = 30_000_000_000;
+
+/// What a change does to the content at a path.
+#[derive(Clone, Copy)]
+pub(super) enum Effect<'a> {
+    Keeps,
+    Appends,
+    Overwrites,
+    Removes,
+    /// It leaves the path, since this file or directory is renamed.
+    MovesWith(&'a Path),
+}
+
+impl Files {
+    fn is_old_file(&self, node: &Node) -> bool {
+        node.stat.is_file() && !self.origins.made(&node.stat)
+    }
+
+    /// The agent itself adds to its records and removes those that have expired, which undo must not take back.
+    pub(super) fn is_record_at_stake(
+        &self,
+        call: &Call<'_>,
+        transaction: &Transaction,
+        path: &Path,
+        node: Option<&Node>,
+        effect: Effect<'_>,
+    ) -> bool {
+        let is_lost: bool =
+            !matches!(effect, Effect::Keeps | Effect::Appends) && node.is_some_and(|it| self.is_old_file(it));
+        call.caller.image.in_command
+            && call.session.policy.files.irreplaceable.records.contains(path)
+            && (is_lost || transaction.known_as_rebuildable(path).is_some())
+    }
+
+    /// Whether the change edits an installed package, or removes a file of one that someone has edited. A package manager
+    /// removes the old files before it writes new ones.
+    pub(super) fn is_patch_at_stake(&self, call: &Call<'_>, path: &Path, node: &Node, effect: Effect<'_>) -> bool {
+        let policy: &FilePolicy = &call.session.policy.files;
+        let was_edited = || {
+            let born: Option<i64> = path.parent().and_then(|it| fs::stat_at(AT_FDCWD, it).ok()).map(|it| it.id.born);
+            born.is_none_or(|born| born != 0 && node.stat.modified > born + INSTALL_TIME)
+        };
+        self.is_old_file(node)
+            && policy.irreplaceable.is_in_package(path, &policy.unsearched)
+            && match effect {
+                Effect::Keeps => false,
+                Effect::Appends | Effect::Overwrites => true,
+                Effect::Removes | Effect::MovesWith(_) => was_edited(),
+            }
+    }
+}
