@@ -383,7 +383,7 @@ fn staged_contents_are_no_way_to_test_many_guesses_at_a_secret() {
     };
     each_user(|scene| {
         scene.plain("git init -q; echo PIN=1130 > .env").ok();
-        scene.plain(&guess("1129 1130")).ok().prints("1130\n");
+        scene.supervised(&[], &guess("1129 1130")).ok().prints("1130\n");
         scene.supervised(&[], &guess("$(seq 1001 1130)")).ok().prints("");
     });
 }

@@ -1,7 +1,10 @@
 //! Puts placeholders into the copy of a file that a session reads.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use base::{files, paths};
+use policy::files::MAX_COMPARED;
 use policy::inspection::Inspector;
 use policy::masks::{self, Found, Mask, Usage};
 use rustc_hash::FxHashSet;
@@ -10,6 +13,13 @@ use crate::vault::{Secret, Vault};
 
 /// The headers in which model APIs take a key.
 const KEY_HEADERS: [&str; 3] = ["x-api-key", "x-goog-api-key", "api-key"];
+
+const SKELETON: &str = "/etc/skel";
+
+fn read_public(path: &Path) -> Option<Vec<u8>> {
+    path.symlink_metadata().ok().filter(|it| it.is_file() && it.mode() & 0o004 != 0)?;
+    files::read_small(path, MAX_COMPARED).ok()
+}
 
 /// A file that has a mask.
 pub struct MaskedFile<'a> {
@@ -31,15 +41,17 @@ impl MaskedFile<'_> {
         if found.as_ref().is_ok_and(Vec::is_empty) || is_known() {
             return Ok(Vec::new());
         }
-        // Git would show what is committed anyway.
-        for path in masks::examples_of(self.path).filter(|example| example.exists()).chain([self.path.to_owned()]) {
-            let Ok(Some(committed)) = self.inspector.head_content(&path) else { continue };
-            if committed == content {
+        // Git would show what is committed anyway, and everyone can read what a new account starts with.
+        let tracked = masks::examples_of(self.path).filter(|example| example.exists()).chain([self.path.to_owned()]);
+        let committed = tracked.filter_map(|path| self.inspector.head_content(&path).ok().flatten());
+        let skeleton = std::iter::once_with(|| paths::join(Path::new(SKELETON), paths::name(self.path)));
+        for public in committed.chain(skeleton.filter_map(|path| read_public(&path))) {
+            if public == content {
                 return Ok(Vec::new());
             }
-            let known: Vec<Found> = self.mask.find(&committed).unwrap_or_default();
+            let known: Vec<Found> = self.mask.find(&public).unwrap_or_default();
             let known: FxHashSet<(&str, &[u8])> =
-                known.iter().map(|it| (&*it.name, &committed[it.range.clone()])).collect();
+                known.iter().map(|it| (&*it.name, &public[it.range.clone()])).collect();
             found.iter_mut().for_each(|all| all.retain(|it| !known.contains(&(&*it.name, &content[it.range.clone()]))));
         }
         found

@@ -1,6 +1,7 @@
 //! Decides what an undo puts back, what it merges, and what it leaves as it is.
 
 mod together;
+mod unsaved;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -9,7 +10,7 @@ use anyhow::Context;
 use base::paths::git_directory_of;
 use base::progress::Progress;
 use base::state::SessionDir;
-use base::{files, paths, proc, text};
+use base::{paths, proc, text};
 use bstr::ByteSlice;
 use rustc_hash::{FxHashMap, FxHashSet};
 use store::HASHED_SIZE;
@@ -70,7 +71,8 @@ impl Plan {
         checks_all: bool,
     ) -> anyhow::Result<Self> {
         let mut histories: Histories = Histories::of(session, undos, selection)?;
-        adopt_bytecode(&mut histories);
+        unsaved::adopt_bytecode(&mut histories);
+        unsaved::adopt_directories_of_patches(&mut histories, session);
         let mut planner = Planner {
             groups: Groups::of(&histories),
             verdicts: vec![Verdict::Nothing; histories.list.len()],
@@ -154,21 +156,6 @@ pub(super) fn unit_of(histories: &Histories, index: u32) -> &Path {
     git_directory_of(path).or_else(rebuildable).unwrap_or(path)
 }
 
-/// Python rewrites its cache whenever anyone runs anything, so that counts as nobody's work.
-fn is_bytecode(path: &Path) -> bool {
-    paths::bytes(path).ends_with(b".pyc") && path.parent().is_some_and(|parent| paths::name(parent) == b"__pycache__")
-}
-
-fn adopt_bytecode(histories: &mut Histories) {
-    let caches = histories.list.iter().filter(|one| one.is_rebuildable && paths::name(&one.path) == b"__pycache__");
-    let entries: Vec<files::Entry> = caches.flat_map(|cache| files::list(&cache.path).unwrap_or_default()).collect();
-    for entry in entries.iter().filter(|entry| !entry.is_dir && is_bytecode(&entry.path)) {
-        let index: u32 = histories.find(&entry.path).unwrap_or_else(|| histories.add(&entry.path, true, false));
-        histories[index].first = State::Absent;
-        histories[index].is_changed = true;
-    }
-}
-
 /// For each history, whether undo acts on its path at all.
 fn covered(histories: &Histories) -> Vec<bool> {
     let is_covered = |index: u32| {
@@ -246,7 +233,7 @@ impl Planner<'_> {
     fn is_own_file(&self, index: u32) -> bool {
         let history: &History = &self.histories[index];
         let is_new: bool = self.histories[history.origin].first.is_absent() && !history.is_undone;
-        let is_incidental: bool = is_bytecode(&history.path)
+        let is_incidental: bool = unsaved::is_bytecode(&history.path)
             || git_directory_of(&history.path).is_some()
             || database::has_main_file(&history.path);
         is_new && !is_incidental && (history.last.is_unknown() || history.last.file().is_some())
@@ -359,7 +346,7 @@ impl Planner<'_> {
         if history.is_undone && is_back() {
             return Ok(None);
         }
-        let is_forced: bool = self.is_forced || history.is_rebuildable && is_bytecode(path);
+        let is_forced: bool = self.is_forced || history.is_rebuildable && unsaved::is_bytecode(path);
         let has_changed_since: bool = self.changed_since.contains(&index);
         let (state, is_merged): (State, bool) =
             match merge::without_session(&self.histories, index, git_directory_of(path).is_none()) {
