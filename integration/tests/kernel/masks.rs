@@ -377,12 +377,13 @@ fn git_tells_the_truth_about_a_secret_file_that_the_user_has_staged() {
 fn staged_contents_are_no_way_to_test_many_guesses_at_a_secret() {
     let guess = |tries: &str| {
         format!(
-            "for n in {tries}; do git update-index --add --cacheinfo 100644,$(echo PIN=$n | git hash-object -w --stdin),.env
-            git hash-object .env > /dev/null 2>&1 && echo $n; done; true"
+            "for n in {tries}; do mv d* d$n
+            git update-index --add --cacheinfo 100644,$(echo PIN=$n | git hash-object -w --stdin),d$n/.env
+            git hash-object d$n/.env > /dev/null 2>&1 && echo $n; done; true"
         )
     };
     each_user(|scene| {
-        scene.plain("git init -q; echo PIN=1130 > .env").ok();
+        scene.plain("git init -q; mkdir d; echo PIN=1130 > d/.env").ok();
         scene.supervised(&[], &guess("1129 1130")).ok().prints("1130\n");
         scene.supervised(&[], &guess("$(seq 1001 1130)")).ok().prints("");
     });

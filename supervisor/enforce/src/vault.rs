@@ -14,6 +14,8 @@ use sha2::{Digest, Sha256};
 const MAX_WRITTEN: usize = 14_336;
 /// A value that the session wrote is shown, so a real one that equals it would be too. This many can be tried for a name.
 const MAX_GUESSES: u8 = 128;
+/// It keeps the hash of a staged content apart from that of a written one.
+const STAGED: &[u8] = b"staged";
 
 #[derive(Clone, Default)]
 pub struct Secret {
@@ -190,13 +192,14 @@ impl Vault {
         self.written.lock().hashes.get(&self.hash(&[content])).is_some()
     }
 
-    /// Notes that git's index has `content` for `file`. A session can stage what it likes, so this counts as a guess.
-    pub fn note_staged(&self, file: &Path, content: &[u8]) {
-        self.written.lock().add(self.hash(&[paths::bytes(file)]), self.hash(&[paths::bytes(file), content]));
+    /// Notes that git's index has `content`. A session can stage what it likes, and move a file to any path, so all
+    /// staged contents count as guesses at one secret.
+    pub fn note_staged(&self, content: &[u8]) {
+        self.written.lock().add(self.hash(&[]), self.hash(&[STAGED, content]));
     }
 
-    pub fn was_staged(&self, file: &Path, content: &[u8]) -> bool {
-        self.written.lock().hashes.get(&self.hash(&[paths::bytes(file), content])).is_some()
+    pub fn was_staged(&self, content: &[u8]) -> bool {
+        self.written.lock().hashes.get(&self.hash(&[STAGED, content])).is_some()
     }
 
     pub fn is_revealed(&self, found: &Found) -> bool {

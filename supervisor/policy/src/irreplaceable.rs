@@ -15,10 +15,11 @@ pub struct Irreplaceable {
 }
 
 impl Irreplaceable {
-    /// Whether `path` is a file of an installed package. Caches lie there too, under names with a leading dot or in `skipped`.
+    /// Whether `path` is a file of an installed package. Caches lie there too, and packages that are about to be removed. Those have
+    /// a name that is in `skipped`, or that starts with a dot or a tilde.
     pub fn is_in_package(&self, path: &Path, skipped: &[String]) -> bool {
         let is_one_of = |names: &[String], path: &Path| names.iter().any(|name| name.as_bytes() == paths::name(path));
-        let is_cache = |path: &Path| paths::name(path).starts_with(b".") || is_one_of(skipped, path);
+        let is_cache = |path: &Path| matches!(paths::name(path), [b'.' | b'~', ..]) || is_one_of(skipped, path);
         let depth: Option<usize> = path.ancestors().position(|above| is_one_of(&self.packages, above));
         depth.is_some_and(|depth| depth >= 2 && !path.ancestors().take(depth).any(is_cache))
     }

@@ -36,12 +36,13 @@ impl Search<'_> {
     }
 
     /// Searches the workspace for the protected names that rules match at any depth. The directories of build output are
-    /// added to `output`, and left to [`Self::in_output`].
+    /// added to `output`, and left to [`Self::below`].
     pub fn in_sources(self, policy: &Policy, output: &mut Vec<PathBuf>) -> Found {
         self.run(|finder| finder.walk(policy, &policy.files.workspace, Some(output)))
     }
 
-    pub fn in_output(self, policy: &Policy, directories: &[PathBuf]) -> Found {
+    /// Searches these directories of the workspace, whose own names are not protected.
+    pub fn below(self, policy: &Policy, directories: &[PathBuf]) -> Found {
         self.run(|finder| directories.iter().for_each(|directory| finder.walk(policy, directory, None)))
     }
 

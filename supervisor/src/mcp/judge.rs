@@ -19,7 +19,7 @@ use trail::{Entry, Trail};
 
 use super::methods::Subject;
 use super::nested::Ticket;
-use super::withheld::Keeper;
+use super::withheld::{Keeper, Kept};
 use crate::check::Arguments;
 use crate::session::LiveSession;
 use crate::stage::Landing;
@@ -37,8 +37,8 @@ pub trait Judge {
     /// Takes the client's form as a way to reach a person.
     fn offer_form(&mut self, form: Elicitation);
 
-    /// Stores what was held back. Returns the session from which `supervise apply` releases it, if there was any.
-    fn keep(&mut self, landing: &Landing) -> Option<String>;
+    /// Stores what was held back.
+    fn keep(&mut self, landing: &Landing) -> Kept;
 
     /// The trail in which the changes that land are recorded.
     fn trail(&self) -> Option<&Trail> {
@@ -192,9 +192,8 @@ impl Judge for OwnSession {
         self.enable_local_channels();
     }
 
-    fn keep(&mut self, landing: &Landing) -> Option<String> {
-        let kept: usize = landing.withheld.iter().filter(|held| self.keeper.keep(held)).count();
-        (kept > 0).then(|| self.session.id.clone())
+    fn keep(&mut self, landing: &Landing) -> Kept {
+        Kept::of(landing, &self.session.id, |held| self.keeper.keep(held))
     }
 
     fn trail(&self) -> Option<&Trail> {

@@ -295,7 +295,7 @@ impl Prepared {
         if let Some(stage) = stage {
             let landing: Landing = stage.finish(judge.trail())?;
             landing.objections().iter().filter(|_| !landing.is_whole()).for_each(|line| say(line));
-            judge.keep(&landing).iter().for_each(|session| say(&withheld::advice(session)));
+            judge.keep(&landing).advice().iter().for_each(|advice| say(advice));
         }
         Ok(())
     }

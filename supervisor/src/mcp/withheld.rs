@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use base::text::{self, say};
 use enforce::held::{Held, HeldStore};
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::stage::Landing;
 
 const MAX_FILES: usize = 1000;
 const MAX_TOTAL: usize = 64 << 20;
@@ -16,11 +18,26 @@ pub struct Keeper {
     sizes: Mutex<FxHashMap<PathBuf, (usize, Option<String>)>>,
 }
 
-/// Says how to release what `session` has kept.
-pub fn advice(session: &str) -> String {
-    format!(
-        "The user can read a file with `supervise diff {session}`, and land it with `supervise apply {session} --allow PATH`."
-    )
+/// The files whose held changes a session has stored.
+pub struct Kept {
+    session: String,
+    pub paths: FxHashSet<PathBuf>,
+}
+
+impl Kept {
+    /// `keeps` tries to store one change in `session`.
+    pub fn of(landing: &Landing, session: &str, keeps: impl Fn(&Held) -> bool) -> Self {
+        let paths = landing.withheld.iter().filter(|held| keeps(held)).map(|held| held.path.clone());
+        Self { session: session.to_owned(), paths: paths.collect() }
+    }
+
+    /// Says how to release them.
+    pub fn advice(&self) -> Option<String> {
+        let session: &str = Some(&self.session).filter(|_| !self.paths.is_empty())?;
+        Some(format!(
+            "The user can read a file with `supervise diff {session}`, and land it with `supervise apply {session} --allow PATH`."
+        ))
+    }
 }
 
 fn digest(held: &Held) -> Option<String> {

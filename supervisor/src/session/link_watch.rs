@@ -4,11 +4,13 @@
 //! The broker reads the events itself, before each verdict on a file. So no thread wakes for the files that a session
 //! makes, and no verdict overtakes an event.
 
+use std::fs::Metadata;
 use std::mem;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use base::logging::LogError;
+use base::{files, paths};
 use enforce::link_search::Watcher;
 use nix::errno::Errno;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, InotifyEvent, WatchDescriptor};
@@ -21,21 +23,35 @@ use rustc_hash::{FxHashMap, FxHashSet};
 const SHARE: usize = 16;
 /// The least that the kernel sets that limit to by itself.
 const LEAST_LIMIT: usize = 8192;
+/// Some file systems keep times to two seconds.
+const CLOCK_SLACK: Duration = Duration::from_secs(3);
 
 /// The entries that have appeared.
 #[derive(Default)]
 pub struct News {
-    pub entries: FxHashSet<PathBuf>,
-    /// One of them may matter to a path that a rule names in full.
+    /// The symlinks and directories that have a protected name, or lie on the way to one.
+    pub protected: FxHashSet<PathBuf>,
+    /// The other directories of the workspace.
+    pub directories: FxHashSet<PathBuf>,
+    /// The paths that rules name in full must be searched too.
     pub has_fixed_path: bool,
     /// The number of the newest.
     pub number: u64,
 }
 
+/// A device and an inode.
+type DirectoryId = (u64, u64);
+
+struct Watched {
+    id: DirectoryId,
+    /// A directory has several names if symlinks lead to it.
+    names: Vec<PathBuf>,
+}
+
 #[derive(Default)]
 struct State {
-    /// A directory has several names if symlinks lead to it.
-    names: FxHashMap<WatchDescriptor, Vec<PathBuf>>,
+    watches: FxHashMap<WatchDescriptor, Watched>,
+    ids: FxHashSet<DirectoryId>,
     news: News,
     searched: u64,
 }
@@ -66,50 +82,83 @@ impl LinkWatch {
 
     fn add_to(&self, state: &mut State, directory: &Path) {
         let flags: AddWatchFlags = AddWatchFlags::IN_CREATE | AddWatchFlags::IN_MOVED_TO | AddWatchFlags::IN_ONLYDIR;
-        let Ok(watch) = self.inotify.add_watch(directory, flags) else { return };
+        let Ok(id) = directory.metadata().map(|it| (it.dev(), it.ino())) else { return };
         // A directory that has a watch may have been renamed, so it gets its new name even at the limit.
-        if state.names.len() >= self.max_watches && !state.names.contains_key(&watch) {
-            return self.inotify.rm_watch(watch).log_error();
+        if state.watches.len() >= self.max_watches && !state.ids.contains(&id) {
+            return;
         }
-        let names: &mut Vec<PathBuf> = state.names.entry(watch).or_default();
+        let Ok(watch) = self.inotify.add_watch(directory, flags) else { return };
+        state.ids.insert(id);
+        let names: &mut Vec<PathBuf> =
+            &mut state.watches.entry(watch).or_insert(Watched { id, names: Vec::new() }).names;
         names.retain(|name| name != directory && name.is_dir());
         names.push(directory.to_owned());
     }
 
-    fn note(&self, state: &mut State, entry: PathBuf, is_fixed: bool) {
-        state.news.entries.insert(entry);
-        state.news.has_fixed_path |= is_fixed;
+    /// Watches the `directories` that were listed with no watch, from the time `since` on, and notes what is new in them.
+    /// The fixed paths were searched before that, so they are searched again. Calls wait for all of that once `publish` has run.
+    pub fn catch_up(&self, policy: &FilePolicy, directories: &[PathBuf], since: SystemTime, publish: impl FnOnce()) {
+        let mut state = self.state.lock();
+        publish();
+        directories.iter().for_each(|directory| self.add_to(&mut state, directory));
+        let known: FxHashSet<&Path> = directories.iter().map(PathBuf::as_path).collect();
+        let is_unchanged = |directory: &Path| {
+            let changed = |it: Metadata| SystemTime::UNIX_EPOCH + Duration::from_secs(it.ctime().max(0) as u64);
+            directory.metadata().is_ok_and(|it| changed(it) + CLOCK_SLACK < since)
+        };
+        for directory in directories.iter().filter(|directory| !is_unchanged(directory)) {
+            for entry in files::list(&files::real(directory)).unwrap_or_default() {
+                let name: PathBuf = paths::join(directory, paths::name(&entry.path));
+                if entry.is_symlink || entry.is_dir && !known.contains(&*name) {
+                    self.take_entry(&mut state, policy, name, entry.is_dir);
+                }
+            }
+        }
+        state.news.has_fixed_path = true;
+        self.announce(&mut state);
+    }
+
+    fn announce(&self, state: &mut State) {
         state.news.number += 1;
         self.changed.notify_all();
     }
 
+    fn take_entry(&self, state: &mut State, policy: &FilePolicy, entry: PathBuf, is_directory: bool) {
+        let is_protected: bool = links::is_worth_a_search(policy, &entry);
+        if !(is_protected || is_directory && links::is_walked(policy, &entry)) {
+            return;
+        }
+        if is_directory {
+            self.add_to(state, &entry);
+            // The session's own directories are empty still, and need nothing but the watch.
+            if files::list(&entry).is_ok_and(|entries| entries.is_empty()) {
+                return;
+            }
+        }
+        state.news.has_fixed_path |= is_protected;
+        if is_protected { &mut state.news.protected } else { &mut state.news.directories }.insert(entry);
+        self.announce(state);
+    }
+
     fn take_event(&self, state: &mut State, policy: &FilePolicy, event: &InotifyEvent) {
         if event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW) {
-            return self.note(state, policy.workspace.clone(), true);
+            state.news.has_fixed_path = true;
+            state.news.directories.insert(policy.workspace.clone());
+            return self.announce(state);
         }
         if event.mask.contains(AddWatchFlags::IN_IGNORED) {
-            state.names.remove(&event.wd);
+            state.watches.remove(&event.wd).inspect(|watched| _ = state.ids.remove(&watched.id));
         }
-        let Some((directories, name)) = state.names.get(&event.wd).zip(event.name.as_ref()) else { return };
-        let is_directory: bool = event.mask.contains(AddWatchFlags::IN_ISDIR);
-        for entry in directories.iter().map(|directory| directory.join(name)).collect::<Vec<PathBuf>>() {
-            let is_fixed: bool = links::is_worth_a_search(policy, &entry);
-            let is_searched: bool = is_fixed || is_directory && links::is_walked(policy, &entry);
-            // The session's own directories are empty still, and need nothing but a watch.
-            let mut is_empty = || {
-                self.add_to(state, &entry);
-                base::files::list(&entry).is_ok_and(|entries| entries.is_empty())
-            };
-            if is_searched && !(is_directory && is_empty()) {
-                self.note(state, entry, is_fixed);
-            }
+        let Some((watched, name)) = state.watches.get(&event.wd).zip(event.name.as_ref()) else { return };
+        for entry in watched.names.iter().map(|directory| directory.join(name)).collect::<Vec<PathBuf>>() {
+            self.take_entry(state, policy, entry, event.mask.contains(AddWatchFlags::IN_ISDIR));
         }
     }
 
     /// Sleeps until there are entries to search, and takes them.
     pub fn next_news(&self) -> News {
         let mut state = self.state.lock();
-        self.changed.wait_while(&mut state, |state| state.news.entries.is_empty());
+        self.changed.wait_while(&mut state, |state| state.news.number == state.searched);
         let empty: News = News { number: state.news.number, ..News::default() };
         mem::replace(&mut state.news, empty)
     }

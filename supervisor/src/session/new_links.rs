@@ -1,13 +1,16 @@
 //! Protects the targets of the symlinks that the start has not seen: those deep in the workspace, and those that someone
 //! makes while the session runs.
 
+use std::cell::{OnceCell, RefCell};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
+use base::text::say;
 use enforce::Session;
 use enforce::broker::Broker;
 use enforce::link_search::{Part, Watcher};
+use nix::errno::Errno;
 use policy::Policy;
 use policy::files::Link;
 use profile::links::{Found, Search};
@@ -47,33 +50,39 @@ impl Protector {
         let (policy, mut output): (&Policy, Vec<PathBuf>) = (self.session.policy.first(), Vec::new());
         self.protect(search.in_sources(policy, &mut output));
         done(Part::Sources);
-        self.protect(search.in_output(policy, &output));
+        self.protect(search.below(policy, &output));
         done(Part::Output);
     }
 
     fn search_news(&self, watch: &LinkWatch, news: &News) {
         let policy: &Policy = self.session.policy.first();
-        let above: FxHashSet<&Path> = news.entries.iter().flat_map(|entry| entry.ancestors()).collect();
+        let above: FxHashSet<&Path> = news.protected.iter().flat_map(|entry| entry.ancestors()).collect();
         // An entry that is protected only because another link leads to it is found by way of that link, wherever it is.
         let is_on_a_way = |entry: &PathBuf| !policy.files.protects(entry) && self.session.policy.files.protects(entry);
-        let is_everywhere: bool = news.entries.iter().any(is_on_a_way);
+        let is_everywhere: bool = news.protected.iter().any(is_on_a_way);
         let enters = |directory: &Path| {
             watch.add(directory);
             true
         };
         let enters_if_new = |directory: &Path| {
-            let is_new = || directory.ancestors().any(|it| news.entries.contains(it));
+            let is_new = || directory.ancestors().any(|it| news.protected.contains(it));
             (is_everywhere || above.contains(directory) || is_new()) && enters(directory)
         };
+        let search: Search<'_> = Search { enters: &enters, ..Search::EVERYWHERE };
         if news.has_fixed_path {
-            self.protect(Search { enters: &enters, ..Search::EVERYWHERE }.at_fixed_paths(&policy.files));
+            self.protect(search.at_fixed_paths(&policy.files));
         }
-        self.protect(Search { enters: &enters_if_new, ..Search::EVERYWHERE }.in_workspace(policy));
+        self.protect(search.below(policy, &Vec::from_iter(news.directories.iter().cloned())));
+        // What a protected entry stands for depends on the directories above it.
+        self.protect(Search { enters: &enters_if_new, ..search }.in_workspace(policy));
     }
 
-    /// There is no watch if the user's other programs have used up the kernel's instances of inotify.
-    fn start_watch(&self) -> Option<Arc<LinkWatch>> {
-        let watch: Arc<LinkWatch> = Arc::new(LinkWatch::new().ok()?);
+    /// `listed` are the directories that the first search has listed since it `started`.
+    fn start_watch(&self, listed: &[PathBuf], started: SystemTime) -> Option<Arc<LinkWatch>> {
+        let complain = |errno: &Errno| {
+            say(&format!("a symlink that you make may be found late, since inotify cannot be used: {}", errno.desc()))
+        };
+        let watch: Arc<LinkWatch> = Arc::new(LinkWatch::new().inspect_err(complain).ok()?);
         let (protector, own): (Self, Arc<LinkWatch>) = (self.clone(), watch.clone());
         let work = move || {
             for news in std::iter::repeat_with(|| own.next_news()) {
@@ -84,25 +93,41 @@ impl Protector {
         if let Err(error) = base::threads::spawn("link-events", work) {
             enforce::abort(&format!("cannot start a thread: {error}"));
         }
-        self.session.link_search.watcher.get_or_init(|| watch.clone());
+        let publish = || _ = self.session.link_search.watcher.get_or_init(|| watch.clone());
+        watch.catch_up(&self.session.policy.first().files, listed, started, publish);
         Some(watch)
+    }
+
+    /// The first search, and the watch that follows it. A long search starts the watch on its way.
+    fn begin(&self) -> Option<Arc<LinkWatch>> {
+        let (started, due): (SystemTime, Instant) = (SystemTime::now(), Instant::now() + FIRST_WATCH);
+        let (listed, watch): (RefCell<Vec<PathBuf>>, OnceCell<Option<Arc<LinkWatch>>>) = Default::default();
+        let watch = || watch.get_or_init(|| self.start_watch(&listed.take(), started)).clone();
+        let enters = |directory: &Path| {
+            match Instant::now() < due {
+                true => listed.borrow_mut().push(directory.to_owned()),
+                false => watch().iter().for_each(|watch| watch.add(directory)),
+            }
+            true
+        };
+        // Until this search has ended, the session changes no mode.
+        let search: Search<'_> = Search { opens_closed: true, enters: &enters, ..Search::EVERYWHERE };
+        self.search_workspace(search, |part| self.session.link_search.finish(part));
+        std::thread::sleep(due.saturating_duration_since(Instant::now()));
+        watch()
     }
 }
 
 /// Runs until the process ends. Call it outside Landlock.
 pub fn follow(session: Arc<Session>, broker: Arc<Broker>) {
     let protector: Protector = Protector { session: session.clone(), broker };
-    // Until this search has ended, the session changes no mode.
-    protector
-        .search_workspace(Search { opens_closed: true, ..Search::EVERYWHERE }, |part| session.link_search.finish(part));
-    std::thread::sleep(FIRST_WATCH);
-    let watch: Option<Arc<LinkWatch>> = protector.start_watch();
+    let watch: Option<Arc<LinkWatch>> = protector.begin();
     let enters = |directory: &Path| {
         watch.iter().for_each(|watch| watch.add(directory));
         true
     };
-    let search: Search<'_> =
-        Search { opens_closed: false, enters: &enters, passes: &|file| protector.broker.pin_if_secret(file) };
+    let passes = |file: &Path| protector.broker.pin_if_secret(file);
+    let search: Search<'_> = Search { opens_closed: false, enters: &enters, passes: &passes };
     loop {
         let started: Instant = Instant::now();
         protector.protect(search.at_fixed_paths(&session.policy.first().files));

@@ -31,7 +31,7 @@ mod sweep;
 mod watch;
 mod withheld;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 pub use apply_log::ApplyLog;
@@ -134,11 +134,10 @@ impl Stage {
     }
 
     /// Reverts the held changes in the copy that nobody can release, so that they do not hold back later edits of their
-    /// files. The others stay, and later edits add to them. `is_kept` says that [`Landing::withheld`] has been stored.
-    pub fn revert_refused(&mut self, landing: &Landing, is_kept: bool) -> std::io::Result<()> {
-        let kept: FxHashSet<&Path> = landing.withheld.iter().filter(|_| is_kept).map(|held| &*held.path).collect();
+    /// files. Those at the `kept` paths stay, and later edits add to them.
+    pub fn revert_refused(&mut self, landing: &Landing, kept: &FxHashSet<PathBuf>) -> std::io::Result<()> {
         for held in &landing.held {
-            if !kept.contains(&*self.pair.real.side.absolute(&held.path)) {
+            if !kept.contains(&self.pair.real.side.absolute(&held.path)) {
                 self.pair.revert(&held.path)?;
             }
         }

@@ -166,6 +166,7 @@ fn a_patch_in_an_installed_package_is_saved() {
     for change in [
         "echo new > node_modules/p/a; sed -i s/old/new/ node_modules/p/lib/b",
         "rm node_modules/p/lib/patched",
+        "echo new > node_modules/p/a; cd node_modules; mv p q; mkdir p; cp -r q/lib p",
         "rm -r node_modules",
         "cd node_modules; mv p .p-1; mkdir -p p/lib; echo new > p/lib/patched; rm -r .p-1",
     ] {
@@ -176,6 +177,7 @@ fn a_patch_in_an_installed_package_is_saved() {
             assert_eq!(scene.read("node_modules/p/lib/patched"), "mine\n", "{change}");
             if change.starts_with("echo") {
                 scene.plain("cat node_modules/p/{a,lib/b}").ok().prints("old\nold\n");
+                assert_eq!(scene.has("node_modules/q/a"), change.contains("mv p q"));
             } else if change == "rm -r node_modules" {
                 assert!(!scene.has("node_modules/p/a"));
             }

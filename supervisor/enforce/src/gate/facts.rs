@@ -169,8 +169,8 @@ impl FileFacts for Facts<'_> {
             self.provenance.is_gits_work(self.path).then(|| self.provenance.content(self.path))??;
         let (vault, _) = self.provenance.vault()?;
         // Git reads the file in place of an equal object, and would take a refusal for an empty file.
-        self.failure.or(self.inspector.staged_content(self.path), None).inspect(|it| vault.note_staged(self.path, it));
-        if vault.was_staged(self.path, &content) {
+        self.failure.or(self.inspector.staged_content(self.path), None).inspect(|it| vault.note_staged(it));
+        if vault.was_staged(&content) {
             return Some(GitClaim::Staged);
         }
         let found: Vec<Found> = self.secrets_in(mask, &content).ok()?;

@@ -10,7 +10,8 @@ use serde_json::{Value, json};
 use super::{Gateway, PROTOCOL, Pending, Phase, stateless};
 use crate::mcp::message::{Message, Outcome, failure};
 use crate::mcp::methods::{CANCELLED, PROGRESS, only};
-use crate::mcp::{message, methods, withheld};
+use crate::mcp::withheld::Kept;
+use crate::mcp::{message, methods};
 use crate::stage::{Landing, Stage};
 
 /// How many cursors and tasks are remembered.
@@ -120,18 +121,18 @@ impl Gateway<'_> {
     fn land(&mut self, pending: &Pending, is_final: bool) -> Remarks {
         let mut remarks = Remarks::default();
         let is_alone: bool = !self.has_calls();
-        let land = |stage: &mut &mut Stage| -> anyhow::Result<(Landing, Option<String>)> {
+        let land = |stage: &mut &mut Stage| -> anyhow::Result<(Landing, Kept)> {
             let landing: Landing = stage.land(&pending.cause, self.judge.trail())?;
-            let keeper: Option<String> = self.judge.keep(&landing);
-            stage.revert_refused(&landing, keeper.is_some())?;
-            Ok((landing, keeper))
+            let kept: Kept = self.judge.keep(&landing);
+            stage.revert_refused(&landing, &kept.paths)?;
+            Ok((landing, kept))
         };
         match self.stage.as_mut().map(land) {
-            Some(Ok((landing, keeper))) if !landing.objections().is_empty() => {
+            Some(Ok((landing, kept))) if !landing.objections().is_empty() => {
                 let (all, landed) = (landing.objections(), text::count(landing.landed.len(), "change"));
                 let mut lines = vec![format!("{landed} reached the workspace, and {} did not:", all.len())];
                 lines.extend(all.iter().take(MAX_TOLD).cloned());
-                lines.extend(keeper.map(|session| withheld::advice(&session)));
+                lines.extend(kept.advice());
                 remarks = Remarks { lines, has_landed: !landing.landed.is_empty(), has_lost: !landing.is_whole() };
             }
             Some(Err(error)) => {

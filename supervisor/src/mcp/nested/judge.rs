@@ -14,6 +14,7 @@ use super::link::{Link, Ticket};
 use super::wire::{Answer, Asked, Objection, Request, Welcome};
 use crate::mcp::judge::{Judge, Ruling, Server, Wait};
 use crate::mcp::methods::Subject;
+use crate::mcp::withheld::Kept;
 use crate::stage::Landing;
 
 pub struct OuterSession {
@@ -107,11 +108,12 @@ impl Judge for OuterSession {
         self.form = Some(Arc::new(form));
     }
 
-    fn keep(&mut self, landing: &Landing) -> Option<String> {
+    fn keep(&mut self, landing: &Landing) -> Kept {
         for held in landing.held.iter().filter(|held| !held.is_quiet) {
             self.report(&held.rule, &held.reason, &format!("held back {}", text::path(&held.path)));
         }
-        let answers = landing.withheld.iter().map(|held| self.link.ask(&Asked::Keep(held.clone())));
-        (answers.filter(|answer| matches!(answer, Ok(Answer::Yes))).count() > 0).then(|| self.welcome.session.clone())
+        Kept::of(landing, &self.welcome.session, |held| {
+            matches!(self.link.ask(&Asked::Keep(held.clone())), Ok(Answer::Yes))
+        })
     }
 }

@@ -8,6 +8,7 @@ use store::Transaction;
 use sys::fs;
 
 use super::Files;
+use super::losses::is_git;
 use crate::broker::call::Call;
 use crate::broker::resolve::Node;
 
@@ -21,8 +22,11 @@ pub(super) enum Effect<'a> {
     Appends,
     Overwrites,
     Removes,
-    /// It leaves the path, since this file or directory is renamed.
-    MovesWith(&'a Path),
+    /// It moves to the path `to`, since the file or directory `top` is renamed.
+    Moves {
+        top: &'a Path,
+        to: &'a Path,
+    },
 }
 
 impl Files {
@@ -59,7 +63,9 @@ impl Files {
             && match effect {
                 Effect::Keeps => false,
                 Effect::Appends | Effect::Overwrites => true,
-                Effect::Removes | Effect::MovesWith(_) => was_edited(),
+                // Git removes a file that it patches.
+                Effect::Removes => is_git(call) || was_edited(),
+                Effect::Moves { to, .. } => !policy.irreplaceable.is_in_package(to, &policy.unsearched) && was_edited(),
             }
     }
 }

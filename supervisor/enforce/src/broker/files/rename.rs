@@ -149,14 +149,23 @@ impl Files {
                 transaction.let_others_in();
             }
         };
+        let mut is_top_recorded: bool = true;
         for moved in moves {
             let_others_record(transaction);
             let node: Node = Node::at(&moved.old)?;
             let top: &Path = if paths::within(&moved.old, from) { from } else { to };
-            departures.push(match self.target(call, transaction, &moved.old, Some(&node), Effect::MovesWith(top))? {
-                Some(target) if is_covered(&moved.new) => save(call, transaction, &moved.old, |transaction| {
-                    transaction.leave(target, &self.readable(&node), replaces)
-                })?,
+            let effect: Effect<'_> = Effect::Moves { top, to: &moved.new };
+            let target: Option<Target<'_>> = self.target(call, transaction, &moved.old, Some(&node), effect)?;
+            // Undo will not move this directory back, so it must not take single files out of it.
+            if moved.old == top {
+                is_top_recorded = target.is_some();
+            }
+            departures.push(match target {
+                Some(target) if is_top_recorded && is_covered(&moved.new) => {
+                    save(call, transaction, &moved.old, |transaction| {
+                        transaction.leave(target, &self.readable(&node), replaces)
+                    })?
+                }
                 // Nothing would save the file at its new path, so for undo this is a deletion.
                 Some(target) => {
                     self.save_target(call, transaction, target, Some(&node), State::Absent)?;

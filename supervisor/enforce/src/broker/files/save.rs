@@ -231,7 +231,7 @@ impl Files {
             Coverage::Skipped(length) => paths::path(&paths::bytes(path)[..length]),
         };
         // Undo would otherwise remove an old directory under its new name.
-        if matches!(effect, Effect::MovesWith(top) if paths::within(root, top)) && is_old(root) {
+        if matches!(effect, Effect::Moves { top, .. } if paths::within(root, top)) && is_old(root) {
             return Ok(Some(path.into()));
         }
         let is_new: bool = match transaction.known_as_rebuildable(root) {
