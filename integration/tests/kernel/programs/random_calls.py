@@ -122,6 +122,8 @@ def tree(path: str) -> Iterator[str]:
         yield from tree(f"{path}/{entry}")
 
 
+# A session inherits no descriptor, and the control must get the same numbers.
+os.closerange(3, 1024)
 top: str = os.getcwd()
 for seed in range(int(sys.argv[1])):
     random.seed(seed)

@@ -264,9 +264,9 @@ impl Log {
     /// `None` if nothing is left to do for the file, or nothing can be done yet.
     fn open_written(&mut self, id: WatchId, is_last_chance: bool) -> Option<Reading> {
         let written: &mut Written = self.writers.files.get_mut(&id)?;
-        // The session may have closed the directory. Its mode must stay as it is while the session runs.
-        let mut tree: Tree = if is_last_chance { Tree::default() } else { Tree::read_only() };
-        let opened = written.names.iter().find_map(|name| open_if(&name.path, written.inode, &mut tree).transpose());
+        // The session may have closed the file or its directory. Those modes must stay as they are while the session runs.
+        let opened =
+            written.names.iter().find_map(|name| open_if(&name.path, written.inode, is_last_chance).transpose());
         if matches!(opened, Some(Err(_))) && !is_last_chance {
             written.due = Instant::now() + MUCH_LATER;
             return None;
@@ -457,11 +457,15 @@ pub(super) fn open_at(path: &Path) -> nix::Result<(File, Stat)> {
 }
 
 /// The regular file at `path`, if it has this inode. It is not opened if it cannot be read.
-fn open_if(path: &Path, inode: u64, tree: &mut Tree) -> io::Result<Option<(Option<File>, Stat)>> {
+fn open_if(path: &Path, inode: u64, may_change_modes: bool) -> io::Result<Option<(Option<File>, Stat)>> {
     let is_it = |stat: &Stat| stat.is_file() && stat.id.inode == inode;
     if let Ok((file, stat)) = open_at(path) {
         return Ok(is_it(&stat).then_some((Some(file), stat)));
     }
+    let mut tree: Tree = if may_change_modes { Tree::default() } else { Tree::read_only() };
     let found = tree.find(path)?.filter(|(_, stat)| is_it(stat));
+    if !may_change_modes && found.as_ref().is_some_and(|(_, stat)| stat.mode & 0o400 == 0) {
+        return Err(io::ErrorKind::PermissionDenied.into());
+    }
     Ok(found.map(|(handle, stat)| (fs::open_own(&handle, &stat).ok(), stat)))
 }
