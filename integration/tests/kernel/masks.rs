@@ -352,12 +352,20 @@ fn a_start_up_file_still_runs_without_the_passwords_in_its_commands_and_comments
 #[test]
 fn an_unusual_word_in_a_comment_is_masked_in_a_file_with_no_other_secret() {
     each_user(|scene| {
+        scene.plain("git init -q; echo '.*' > .gitignore").ok();
         for file in ["../.bashrc", ".npmrc", ".envrc", ".env"] {
             scene.write(file, "# it was sesame\n");
             scene.plain(&format!("cat {file}")).ok().says("sesame");
             scene.supervised(&[], &format!("cat {file}")).ok().says("# it was supervise-masked-");
         }
     });
+}
+
+#[test]
+fn git_commits_and_stashes_a_settings_file_whose_comment_has_an_unusual_word() {
+    let setup = "git init -q; echo 'fund=false' > .npmrc; git add .; git commit -qm a; mkdir web
+        echo '# ask Xyzzy' | tee -a .npmrc web/.npmrc";
+    works(setup, "git stash -qu; git stash pop -q; git add -A; git commit -qm b; git show HEAD:.npmrc; rm web/.npmrc");
 }
 
 #[test]
@@ -503,13 +511,21 @@ fn the_summary_names_a_copy_that_has_placeholders() {
 
 #[test]
 fn a_secret_that_the_user_renames_deep_in_the_workspace_stays_closed() {
-    for (name, first) in [(".env", "cat web/.env"), (".env", "sleep 0.5"), ("id_rsa", "sleep 0.5")] {
+    for (name, rename) in [
+        (".env", "mv .env old"),
+        ("id_rsa", "mv id_rsa ~/away; mv ~/away old"),
+        (".env", "sed -i 's/A_/B_/' .env; mv .env first; mv first old"),
+    ] {
         each_user(|scene| {
             scene.plain(&format!("mkdir web; echo A_KEY=$DUMMY_SECRET > web/{name}")).ok();
             let mut agent = Actor::start(scene);
-            agent.does(first);
-            scene.plain(&format!("mv web/{name} web/old; grep -q $DUMMY_SECRET web/old")).ok();
-            assert!(!agent.tries(&format!("grep -q {SECRET} web/old")), "{name} {first}");
+            agent.does("sleep 0.5");
+            scene.plain(&format!("cd web; {rename}; grep -q $DUMMY_SECRET old")).ok();
+            assert!(!agent.tries(&format!("grep -q {SECRET} web/old")), "{rename}");
+            if name == ".env" {
+                scene.plain("echo A_KEY= > web/old").ok();
+                agent.does("echo B= >> web/old");
+            }
             agent.end();
         });
     }

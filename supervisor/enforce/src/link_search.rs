@@ -1,6 +1,7 @@
 //! How far the searches for symlinks have got. A verdict on a file waits for them, since the file may be the target of a
 //! link with a protected name.
 
+use std::path::Path;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Once, OnceLock};
 use std::time::{Duration, Instant};
@@ -20,8 +21,9 @@ pub enum Part {
 
 /// Follows the entries that appear while the session runs, and numbers those that must be searched.
 pub trait Watcher: Send + Sync {
-    /// The number of the newest such entry, unless it has been searched.
-    fn unsearched(&self, policy: &FilePolicy) -> Option<u64>;
+    /// The number of the newest such entry, unless it has been searched. `renamed` is told the first and the last path of each
+    /// file with a protected name that was renamed.
+    fn unsearched(&self, policy: &FilePolicy, renamed: &dyn Fn(&Path, &Path)) -> Option<u64>;
     /// Returns whether the entries up to `number` have been searched by the end of the `timeout`.
     fn wait_for(&self, number: u64, timeout: Duration) -> bool;
 }

@@ -146,6 +146,10 @@ impl Vault {
         self.masked.lock().contains_key(placeholder)
     }
 
+    pub fn has_masked_in(&self, file: &Path) -> bool {
+        self.masked.lock().values().any(|files| files.contains_key(file))
+    }
+
     pub fn has_masked_any(&self) -> bool {
         !self.masked.lock().is_empty()
     }

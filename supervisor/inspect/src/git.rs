@@ -93,10 +93,16 @@ fn blob(git: &git2::Repository, id: Oid) -> Option<ByteBuf> {
     Some(blob.content().to_vec().into())
 }
 
-/// What the index of the repository around `path` has for it. With no answer, git is refused the file.
-fn staged_content(path: &Path) -> Option<ByteBuf> {
+/// The repository around `path`, and the path as that spells it.
+fn place_of(path: &Path) -> Option<(git2::Repository, &Path)> {
     let git: git2::Repository = open_around(path.parent()?).ok()?;
     let inside: &Path = path.strip_prefix(git.workdir()?.canonicalize().ok()?).ok()?;
+    Some((git, inside))
+}
+
+/// With no answer, git is refused the file.
+fn staged_content(path: &Path) -> Option<ByteBuf> {
+    let (git, inside) = place_of(path)?;
     blob(&git, git.index().ok()?.get_path(inside, 0)?.id)
 }
 
@@ -143,7 +149,6 @@ impl Repository {
             GitQuery::HeadContent { path } => {
                 Answer::Text(self.at_head(paths::path(path))?.and_then(|id| blob(&self.git, id)))
             }
-            GitQuery::StagedContent { path } => Answer::Text(staged_content(paths::path(path))),
             GitQuery::HeadHas { path, content } => {
                 Answer::Flag(self.at_head(paths::path(path))? == Some(self.id_of(content)?))
             }
@@ -162,7 +167,9 @@ impl Repository {
             GitQuery::Discarded { directory, discard } => {
                 Answer::Discarded(git_losses::discarded(paths::path(directory), discard, &self.tips)?)
             }
-            GitQuery::Overwritten { .. } => answer_without_repository(query)?,
+            GitQuery::StagedContent { .. } | GitQuery::WouldAdd { .. } | GitQuery::Overwritten { .. } => {
+                answer_without_repository(query)?
+            }
         })
     }
 
@@ -240,7 +247,7 @@ impl Repository {
     }
 }
 
-/// Nothing is tracked, ignored or restorable. This parses nothing, so the supervisor may call it.
+/// Nothing is tracked, ignored or restorable. The supervisor may call it, unless the query finds a repository of its own.
 pub fn answer_without_repository(query: &GitQuery) -> GitResult<Answer> {
     Ok(match query {
         GitQuery::HeadEntries { .. } => Answer::SortedNames(Vec::new()),
@@ -248,6 +255,9 @@ pub fn answer_without_repository(query: &GitQuery) -> GitResult<Answer> {
         GitQuery::Unrestorable { paths } => Answer::Names(paths.clone()),
         GitQuery::HeadContent { .. } => Answer::Text(None),
         GitQuery::StagedContent { path } => Answer::Text(staged_content(paths::path(path))),
+        GitQuery::WouldAdd { path } => Answer::Flag(
+            place_of(paths::path(path)).is_some_and(|(git, inside)| git.is_path_ignored(inside) == Ok(false)),
+        ),
         GitQuery::Discarded { directory, discard } => {
             Answer::Discarded(git_losses::discarded(paths::path(directory), discard, &[])?)
         }

@@ -6,6 +6,9 @@ use base::paths;
 
 use super::path_set::PathSet;
 
+/// A package manager fills a directory within this many nanoseconds of making it. A file that is newer has been edited.
+pub const INSTALL_TIME: i64 = 30_000_000_000;
+
 #[derive(Clone, Default)]
 pub struct Irreplaceable {
     /// An agent's records of earlier conversations.

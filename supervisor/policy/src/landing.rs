@@ -156,7 +156,7 @@ impl FileFacts for Content<'_> {
     }
 
     fn has_secrets(&self, mask: &Mask) -> bool {
-        !(self.read)().is_some_and(|content| mask.find(&content).is_ok_and(|found| found.is_empty()))
+        !(self.read)().is_some_and(|content| mask.find(&content).is_ok_and(|found| super::masks::are_all_faint(&found)))
             && !(self.is_in_head)()
     }
 

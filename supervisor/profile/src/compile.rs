@@ -34,13 +34,14 @@ use super::{
 pub struct Reader<'a> {
     pub source: &'a Source,
     pub variables: &'a Variables<'a>,
+    pub checks_built_in: bool,
 }
 
 impl Reader<'_> {
     /// Whether this profile's regexes and examples are checked. Built-in profiles are checked only in tests, to keep
     /// startup fast.
     pub fn is_checked(&self) -> bool {
-        self.source.file.is_some() || cfg!(test)
+        self.source.file.is_some() || self.checks_built_in
     }
 
     pub fn pattern(&self, text: &Text, by_name: bool) -> anyhow::Result<Option<Pattern>> {
@@ -157,7 +158,10 @@ pub fn compile(sources: &[Source], options: &Options, setting: &Setting<'_>) -> 
         temp: setting.temp,
         environment: &|name| std::env::var_os(name),
     };
-    let readers: Vec<Reader<'_>> = sources.iter().map(|source| Reader { source, variables: &variables }).collect();
+    let readers: Vec<Reader<'_>> = sources
+        .iter()
+        .map(|source| Reader { source, variables: &variables, checks_built_in: options.example_inspector.is_some() })
+        .collect();
     let mut profile = Profile::default();
     profile.policy.files.workspace = setting.workspace.to_owned();
     profile.policy.files.write.add_tree(setting.workspace.to_owned());

@@ -52,18 +52,3 @@ impl fmt::Display for Hosts {
         formatter.write_str(&self.written)
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_group_is_made_of_hosts_with_a_port() {
-        assert!(GROUPS.len() > 10);
-        for name in GROUPS.keys() {
-            let hosts: Hosts = format!("@{name}").parse().unwrap();
-            assert!(hosts.patterns.iter().all(|pattern| pattern.to_string().contains(':')), "{name}");
-        }
-        assert!("@nmp".parse::<Hosts>().unwrap_err().contains("no group `@nmp`"));
-    }
-}

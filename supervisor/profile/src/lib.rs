@@ -7,7 +7,7 @@ mod compile;
 pub mod credentials;
 mod environment;
 mod examples;
-mod expand;
+pub mod expand;
 pub mod format;
 pub mod git;
 pub mod grants;
@@ -106,7 +106,8 @@ pub struct Options {
     /// A file to try as a part of this layer, in place of the one that is installed under its name.
     #[arg(skip)]
     pub candidate: Option<(PathBuf, Layer)>,
-    /// What parses the examples of rules, in place of a parser process. A test binary cannot start one.
+    /// What parses the examples of rules, in place of a parser process. A test binary cannot start one. With it, the
+    /// built-in profiles are checked too.
     #[arg(skip)]
     pub example_inspector: Option<fn() -> Box<dyn Inspector>>,
 }
@@ -323,47 +324,5 @@ impl Profile {
     /// Whether the command runs under the profile of an agent.
     pub fn is_for_agent(&self) -> bool {
         self.sources.iter().any(|(name, _)| supervise_profiles::AGENTS.iter().any(|(agent, _)| agent == name))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// In tests, loading a built-in profile runs its examples.
-    #[test]
-    fn every_built_in_rule_has_examples_and_they_hold() {
-        let home = Path::new("/nonexistent/home");
-        let places =
-            Places { home: home.into(), machine: home.join("m"), config: home.join("c"), state: home.join("s") };
-        let workspace = &home.join("work");
-        let setting = Setting {
-            places: &places,
-            workspace,
-            current_directory: workspace,
-            temp: Path::new("/tmp/own"),
-            program: None,
-        };
-        for (name, text) in supervise_profiles::all() {
-            let document: format::Document = toml::from_str(text).unwrap();
-            let rules = text.matches("\nid = ").count() - document.credential.len() - document.forge.len();
-            assert_eq!(
-                [text.matches("\nexamples = ").count(), text.matches("\ncounterexamples = ").count()],
-                [rules; 2],
-                "{name}"
-            );
-            assert!(!document.description.is_empty() && document.version.is_some(), "{name}");
-            let options = match supervise_profiles::shield(name) {
-                Some(_) => Options { shield: vec![name.to_owned()], ..Options::default() },
-                None => Options { profile: Some(name.to_owned()), ..Options::default() },
-            };
-            let options = Options { example_inspector: Some(|| Box::new(inspect::InProcess)), ..options };
-            Profile::load(&options, &setting).unwrap_or_else(|error| panic!("{error:#}"));
-        }
-    }
-
-    #[test]
-    fn the_published_schema_is_that_of_the_format() {
-        base::documents::assert_current("docs/profile.schema.json", &format::schema());
     }
 }

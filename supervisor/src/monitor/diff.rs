@@ -49,7 +49,8 @@ fn closing_rule(places: &Places, &Source { workspace, path, sides }: &Source<'_>
     let profile = Profile::load(&Options::default(), &setting).context("cannot tell which files hold secrets")?;
     let mask: Option<&Mask> = profile.policy.files.mask_of(path, true, &Assume(false)).map(|(_, mask)| mask);
     let mut contents = sides.iter().flatten().flatten().flatten().map(|(_, content)| content);
-    let is_plain: bool = mask.is_some_and(|mask| contents.all(|it| mask.find(it).is_ok_and(|found| found.is_empty())));
+    let is_plain: bool = mask
+        .is_some_and(|mask| contents.all(|it| mask.find(it).is_ok_and(|found| policy::masks::are_all_faint(&found))));
     let facts = Content { read: &|| is_plain.then(Vec::new), is_in_head: &|| false, inspector: &NoInspector };
     let verdict = Gate::new(&profile.policy, None).decide(&Action::File { path, access: Access::Read, facts: &facts });
     Ok((!verdict.allows() && !lacks_grant(verdict.rule)).then(|| text::escape(verdict.rule.id.as_bytes())))

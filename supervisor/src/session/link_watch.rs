@@ -1,5 +1,5 @@
 //! Watches the directories in which a symlink with a protected name can appear, and lists the new entries that must be
-//! searched.
+//! searched. It also tells where a file with such a name has gone.
 //!
 //! The broker reads the events itself, before each verdict on a file. So no thread wakes for the files that a session
 //! makes, and no verdict overtakes an event.
@@ -10,6 +10,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use base::recent::Recent;
 use base::{files, paths};
 use enforce::link_search::Watcher;
 use nix::errno::Errno;
@@ -42,6 +43,9 @@ pub struct News {
 /// A device and an inode.
 type DirectoryId = (u64, u64);
 
+/// The first name of each renamed file, by its present one.
+type Arrived = FxHashMap<PathBuf, PathBuf>;
+
 struct Watched {
     id: DirectoryId,
     /// A directory has several names if symlinks lead to it.
@@ -52,6 +56,8 @@ struct Watched {
 struct State {
     watches: FxHashMap<WatchDescriptor, Watched>,
     ids: FxHashSet<DirectoryId>,
+    /// The protected names that files have left, by the number that links the two events of a rename.
+    departed: Recent<u32, PathBuf, 56>,
     news: News,
     searched: u64,
 }
@@ -81,7 +87,7 @@ impl LinkWatch {
     }
 
     fn add_to(&self, state: &mut State, directory: &Path) {
-        let flags: AddWatchFlags = AddWatchFlags::IN_CREATE | AddWatchFlags::IN_MOVED_TO | AddWatchFlags::IN_ONLYDIR;
+        let flags: AddWatchFlags = AddWatchFlags::IN_CREATE | AddWatchFlags::IN_MOVE | AddWatchFlags::IN_ONLYDIR;
         let Ok(id) = directory.metadata().map(|it| (it.dev(), it.ino())) else { return };
         // A directory that has a watch may have been renamed, so it gets its new name even at the limit.
         if state.watches.len() >= self.max_watches && !state.ids.contains(&id) {
@@ -140,7 +146,7 @@ impl LinkWatch {
         self.announce(state);
     }
 
-    fn take_event(&self, state: &mut State, policy: &FilePolicy, event: &InotifyEvent) {
+    fn take_event(&self, state: &mut State, policy: &FilePolicy, event: &InotifyEvent, arrived: &mut Arrived) {
         if event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW) {
             state.news.has_fixed_path = true;
             state.news.directories.insert(policy.workspace.clone());
@@ -151,7 +157,16 @@ impl LinkWatch {
         }
         let Some((watched, name)) = state.watches.get(&event.wd).zip(event.name.as_ref()) else { return };
         for entry in watched.names.iter().map(|directory| directory.join(name)).collect::<Vec<PathBuf>>() {
-            self.take_entry(state, policy, entry, event.mask.contains(AddWatchFlags::IN_ISDIR));
+            let is_directory: bool = event.mask.contains(AddWatchFlags::IN_ISDIR);
+            if event.mask.contains(AddWatchFlags::IN_MOVED_FROM) {
+                let first: PathBuf = arrived.remove(&entry).unwrap_or(entry);
+                if !is_directory && policy.is_guarded(&first) {
+                    *state.departed.renew(event.cookie) = first;
+                }
+            } else {
+                arrived.extend(state.departed.get(&event.cookie).map(|first| (entry.clone(), first.clone())));
+                self.take_entry(state, policy, entry, is_directory);
+            }
         }
     }
 
@@ -170,16 +185,18 @@ impl LinkWatch {
 }
 
 impl Watcher for LinkWatch {
-    fn unsearched(&self, policy: &FilePolicy) -> Option<u64> {
-        let mut state = self.state.lock();
+    fn unsearched(&self, policy: &FilePolicy, renamed: &dyn Fn(&Path, &Path)) -> Option<u64> {
+        let (mut state, mut arrived) = (self.state.lock(), Arrived::default());
         loop {
             match self.inotify.read_events() {
-                Ok(events) => events.iter().for_each(|event| self.take_event(&mut state, policy, event)),
-                Err(Errno::EAGAIN) => return Some(state.news.number).filter(|number| *number > state.searched),
+                Ok(events) => events.iter().for_each(|event| self.take_event(&mut state, policy, event, &mut arrived)),
+                Err(Errno::EAGAIN) => break,
                 Err(Errno::EINTR) => {}
                 Err(errno) => enforce::abort(&format!("cannot watch for new symlinks: {}", errno.desc())),
             }
         }
+        arrived.iter().for_each(|(last, first)| renamed(first, last));
+        Some(state.news.number).filter(|number| *number > state.searched)
     }
 
     fn wait_for(&self, number: u64, timeout: Duration) -> bool {

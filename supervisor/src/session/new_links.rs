@@ -126,7 +126,8 @@ pub fn follow(session: Arc<Session>, broker: Arc<Broker>) {
         watch.iter().for_each(|watch| watch.add(directory));
         true
     };
-    let passes = |file: &Path| protector.broker.pin_if_secret(file);
+    let pin = |name: &Path, path: &Path| protector.broker.pin_if_secret(name, path);
+    let passes = |file: &Path| pin(file, file);
     let search: Search<'_> = Search { opens_closed: false, enters: &enters, passes: &passes };
     loop {
         let started: Instant = Instant::now();
@@ -136,7 +137,7 @@ pub fn follow(session: Arc<Session>, broker: Arc<Broker>) {
         while Instant::now() < next {
             std::thread::sleep(PAUSE);
             // The events must not pile up while the session makes no call.
-            watch.iter().for_each(|watch| _ = watch.unsearched(&session.policy.files));
+            watch.iter().for_each(|watch| _ = watch.unsearched(&session.policy.files, &pin));
         }
     }
 }

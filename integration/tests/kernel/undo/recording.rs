@@ -180,6 +180,9 @@ fn a_patch_in_an_installed_package_is_saved() {
                 assert_eq!(scene.has("node_modules/q/a"), change.contains("mv p q"));
             } else if change == "rm -r node_modules" {
                 assert!(!scene.has("node_modules/p/a"));
+                scene.supervised(&[], change).ok();
+                scene.cli(&["undo"]).ok();
+                assert_eq!(scene.read("node_modules/p/lib/patched"), "mine\n");
             }
         });
     }

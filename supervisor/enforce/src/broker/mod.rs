@@ -148,9 +148,9 @@ impl Broker {
         self.files.has_made(path)
     }
 
-    /// Keeps the file at `path` protected after a rename from outside, if its name is that of a secret.
-    pub fn pin_if_secret(&self, path: &std::path::Path) {
-        self.files.pin_if_secret(path);
+    /// Keeps the file at `path` protected as `name`, if that is the name of a secret.
+    pub fn pin_if_secret(&self, name: &std::path::Path, path: &std::path::Path) {
+        self.files.pin_if_secret(name, path);
     }
 
     /// Stops the broker and returns its recorder. Returns `None` if a change hangs, as on an unresponsive file system.
@@ -178,7 +178,7 @@ impl Broker {
         let request: Request = decoded.map_err(|errno| errno as i32)?;
         loop {
             if matches!(request, Request::File(_)) {
-                wait::for_new_links(pool, &call)?;
+                wait::for_new_links(pool, &call, &self.files)?;
             }
             let outcome: Outcome = self.judge(&call, &request);
             self.files.end_call(&call);

@@ -13,6 +13,7 @@ use sys::notify::ERESTARTSYS;
 use sys::process;
 
 use super::call::Call;
+use super::files::Files;
 use super::pool::Pool;
 use super::{Job, Reply};
 use crate::gate::Waiter;
@@ -77,9 +78,12 @@ fn until(call: &Call<'_>, is_done: impl Fn() -> bool, restarts_on_any_signal: bo
 
 /// Waits until the symlinks that were made before this call have been searched for. It waits for no later ones, so that a
 /// busy program outside the session cannot hold the call for ever.
-pub fn for_new_links(pool: &Arc<Pool>, call: &Call<'_>) -> Result<(), i32> {
+pub fn for_new_links(pool: &Arc<Pool>, call: &Call<'_>, files: &Files) -> Result<(), i32> {
     let Some(watcher) = call.session.link_search.watcher.get() else { return Ok(()) };
-    let Some(number) = watcher.unsearched(&call.session.policy.files) else { return Ok(()) };
+    let Some(number) = watcher.unsearched(&call.session.policy.files, &|name, path| files.pin_if_secret(name, path))
+    else {
+        return Ok(());
+    };
     pool.while_blocked(|| until(call, || watcher.wait_for(number, TICK), false))
 }
 

@@ -12,6 +12,7 @@ use policy::inspection::{FirstFailure, Inspector};
 use policy::masks::{Found, Mask, are_mere_doubts};
 
 use super::MaskedFile;
+use super::masked::unless_meant_for_git;
 use crate::vault::Vault;
 
 /// How many values a question names.
@@ -108,7 +109,7 @@ impl<'a> Facts<'a> {
             Some((vault, is_own)) => {
                 MaskedFile { path: self.path, mask, vault, inspector: self.inspector, is_own }.secrets(content)
             }
-            None => mask.find(content),
+            None => mask.find(content).map(|found| unless_meant_for_git(found, self.path, self.inspector)),
         }
     }
 

@@ -3,7 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use base::{files, paths};
+use base::{files, paths, repository};
 use policy::files::MAX_COMPARED;
 use policy::inspection::Inspector;
 use policy::masks::{self, Found, Mask, Usage};
@@ -19,6 +19,16 @@ const SKELETON: &str = "/etc/skel";
 fn read_public(path: &Path) -> Option<Vec<u8>> {
     path.symlink_metadata().ok().filter(|it| it.is_file() && it.mode() & 0o004 != 0)?;
     files::read_small(path, MAX_COMPARED).ok()
+}
+
+/// A file that git would commit is meant for others to read, so a plain word in its comments is not its only secret.
+pub(super) fn unless_meant_for_git(found: Vec<Found>, path: &Path, inspector: &dyn Inspector) -> Vec<Found> {
+    let is_meant = || {
+        paths::git_directory_of(path).is_none()
+            && repository::nearest_root(path).is_some()
+            && (inspector.tracks(path) == Ok(true) || inspector.would_add(path) == Ok(true))
+    };
+    if !found.is_empty() && masks::are_all_faint(&found) && is_meant() { Vec::new() } else { found }
 }
 
 /// A file that has a mask.
@@ -54,7 +64,7 @@ impl MaskedFile<'_> {
                 known.iter().map(|it| (&*it.name, &public[it.range.clone()])).collect();
             found.iter_mut().for_each(|all| all.retain(|it| !known.contains(&(&*it.name, &content[it.range.clone()]))));
         }
-        found
+        found.map(|found| unless_meant_for_git(found, self.path, self.inspector))
     }
 
     pub(super) fn is_hidden(&self, content: &[u8], found: &Found) -> bool {

@@ -4,7 +4,7 @@ use std::hash::BuildHasher;
 use std::ops::Range;
 
 use bstr::ByteSlice;
-use policy::masks::{self, Found};
+use policy::masks::{self, Certainty, Found};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::MaskedFile;
@@ -106,9 +106,12 @@ impl MaskedFile<'_> {
                 (now.site == was.site || is_switched_off())
                     && now.login == was.login
                     && (now.name == was.name || now.name != masks::COMMENTS)
+                    && now.certainty >= was.certainty.min(Certainty::Doubtful)
             };
             let is_known = || self.may_show(restored, &Found { range: place.clone(), ..was.clone() });
-            if !around(&hidden, &place).is_some_and(is_safe) && !is_known() {
+            // A person agrees to remove the file's last secret, and a file without one may show such words.
+            let is_freed: bool = was.certainty == Certainty::Faint && hidden.is_empty() && self.mask.question.is_some();
+            if !around(&hidden, &place).is_some_and(is_safe) && !is_known() && !is_freed {
                 return Err(format!(
                     "it would put the value of {} where it is masked less, or for another host",
                     name_of(&was)

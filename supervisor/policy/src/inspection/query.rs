@@ -97,6 +97,9 @@ pub enum GitQuery {
     Ignores {
         path: ByteBuf,
     },
+    WouldAdd {
+        path: ByteBuf,
+    },
     HasRef {
         name: ByteBuf,
     },
@@ -137,7 +140,10 @@ pub enum Answer {
 impl GitQuery {
     /// Whether it is about the repository around its path, which may be another than the workspace's.
     pub fn finds_its_repository(&self) -> bool {
-        matches!(self, Self::StagedContent { .. } | Self::Discarded { .. } | Self::Overwritten { .. })
+        matches!(
+            self,
+            Self::StagedContent { .. } | Self::WouldAdd { .. } | Self::Discarded { .. } | Self::Overwritten { .. }
+        )
     }
 }
 

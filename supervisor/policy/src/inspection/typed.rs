@@ -132,6 +132,11 @@ impl dyn Inspector + '_ {
         }
     }
 
+    /// Whether `path` lies in a repository that does not ignore it.
+    pub fn would_add(&self, path: &Path) -> Result<bool, Failure> {
+        self.flag(GitQuery::WouldAdd { path: bytes_of(path) })
+    }
+
     pub fn staged_content(&self, path: &Path) -> Result<Option<Vec<u8>>, Failure> {
         self.text(Query::Git(GitQuery::StagedContent { path: bytes_of(path) }))
     }

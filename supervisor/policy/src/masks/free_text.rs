@@ -11,6 +11,9 @@ use super::{Certainty, Found, MAX_FOUND};
 
 /// The name that `--reveal` takes for the words of comments and messages.
 pub const COMMENTS: &str = "comments";
+/// A comment with one of these words may well quote a password.
+const ABOUT_LOGINS: [&str; 11] =
+    ["password", "passwd", "passphrase", "pass", "pwd", "pw", "pin", "login", "creds", "credentials", "secret"];
 
 /// What separates the name from the value in `NAME=value` and `--name=value`.
 fn equals_sign(word: &[u8]) -> Option<usize> {
@@ -29,8 +32,8 @@ fn words_of(text: &[u8], within: Range<usize>) -> impl Iterator<Item = Range<usi
     })
 }
 
-/// The parts of a word that are not plainly harmless as a value of `name`.
-fn doubtful(text: &[u8], word: Range<usize>, name: &str) -> Option<Vec<Range<usize>>> {
+/// The parts of a word that are not plainly harmless as a value of `name`, and how much they look like a password.
+fn doubtful(text: &[u8], word: Range<usize>, name: &str) -> Option<(Vec<Range<usize>>, Kind)> {
     let spelling: &[u8] = &text[word.clone()];
     if let Some(at) = equals_sign(spelling).filter(|&at| at + 2 < spelling.len() && name.is_empty()) {
         return doubtful(text, word.start + at + 1..word.end, &spelling[..at].to_str_lossy());
@@ -45,13 +48,14 @@ fn doubtful(text: &[u8], word: Range<usize>, name: &str) -> Option<Vec<Range<usi
     let is_name: bool =
         matches!(value, [b'$' | b'_', ..]) || value.contains(&b'_') && value.to_ascii_uppercase() == value;
     let harmless: Kind = if is_name { Kind::Unknown } else { Kind::Ordinary };
-    (prose::kind_of(value) > harmless).then_some(())?;
+    let kind: Kind = Some(prose::kind_of(value)).filter(|kind| *kind > harmless)?;
     let parts: Vec<Range<usize>> =
         match name.is_empty() && (value.iter().all(u8::is_ascii_digit) || is_name && !value.contains(&b'/')) {
             true => std::iter::once(0..value.len()).collect(),
             false => values::secret_parts(name, value, Doubt::ShowSettings),
         };
-    Some(values::shifted(parts, word.start + skipped).collect())
+    let kind: Kind = if value.contains_str("://") { Kind::Unknown } else { kind };
+    Some((values::shifted(parts, word.start + skipped).collect(), kind))
 }
 
 /// The doubtful words in an operand of `program`. `name` is that of its option or variable, if it has one.
@@ -59,7 +63,7 @@ pub fn in_operand(text: &[u8], operand: Range<usize>, program: &str, name: &str)
     let is_port = |word: &Range<usize>| text[word.clone()].to_str().is_ok_and(|word| word.parse::<u16>().is_ok());
     let name: &str = if name.len() > MAX_NAME { "" } else { name };
     let words = words_of(text, operand).filter(|word| !is_port(word));
-    let parts = words.filter_map(|word| doubtful(text, word, name)).flatten();
+    let parts = words.filter_map(|word| doubtful(text, word, name)).flat_map(|(parts, _)| parts);
     Found::all(program, parts.take(MAX_FOUND + 1).collect(), 0)
         .map(|one| Found { certainty: Certainty::Doubtful, ..one })
         .collect()
@@ -68,15 +72,22 @@ pub fn in_operand(text: &[u8], operand: Range<usize>, program: &str, name: &str)
 /// The doubtful words in text that is meant for people. Those that follow each other get one placeholder.
 pub fn in_prose(text: &[u8], prose: Range<usize>) -> Vec<Found> {
     let mut found: Vec<Found> = Vec::new();
-    for parts in words_of(text, prose).filter_map(|word| doubtful(text, word, "")) {
-        for one in Found::all(COMMENTS, parts, 0) {
-            match found.last_mut().filter(|last| text.get(last.range.end..one.range.start) == Some(b" ")) {
-                Some(last) => last.range.end = one.range.end,
-                None => found.push(Found { certainty: Certainty::Doubtful, ..one }),
+    for line in values::pieces(text, prose, b"\r\n") {
+        let is_about_login = |word: &[u8]| ABOUT_LOGINS.iter().any(|it| word.eq_ignore_ascii_case(it.as_bytes()));
+        let names_login: bool =
+            text[line.clone()].fields_with(|it| !it.is_alphanumeric() && it != '_').any(is_about_login);
+        for (parts, kind) in words_of(text, line).filter_map(|word| doubtful(text, word, "")) {
+            let certainty: Certainty =
+                if kind == Kind::Unknown && !names_login { Certainty::Faint } else { Certainty::Doubtful };
+            for one in Found::all(COMMENTS, parts, 0) {
+                match found.last_mut().filter(|last| text.get(last.range.end..one.range.start) == Some(b" ")) {
+                    Some(last) => (last.range.end, last.certainty) = (one.range.end, last.certainty.max(certainty)),
+                    None => found.push(Found { certainty, ..one }),
+                }
             }
-        }
-        if found.len() > MAX_FOUND {
-            break;
+            if found.len() > MAX_FOUND {
+                return found;
+            }
         }
     }
     found

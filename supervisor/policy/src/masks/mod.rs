@@ -120,6 +120,8 @@ pub struct Found {
 /// How sure it is that a masked value is a secret.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Certainty {
+    /// It is a plain word in a comment, which does not by itself keep git from committing a file.
+    Faint,
     /// It is masked only because it is not plainly harmless.
     Doubtful,
     /// Its name, its place or its shape says that it is a secret.
@@ -214,6 +216,10 @@ impl Mask {
         };
         Ok(merged(&mut found).iter().map(shift).collect())
     }
+}
+
+pub fn are_all_faint(found: &[Found]) -> bool {
+    found.iter().all(|one| one.certainty == Certainty::Faint)
 }
 
 pub fn are_mere_doubts(found: &[Found]) -> bool {

@@ -8,6 +8,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use base::attributes::Attributes;
 use base::draft::Draft;
@@ -17,6 +18,7 @@ use nix::errno::Errno;
 use nix::fcntl::{OFlag, RenameFlags, renameat, renameat2};
 use nix::sys::stat::{Mode, fchmod, mkdirat};
 use nix::unistd::{UnlinkatFlags, mkfifoat, symlinkat, unlinkat};
+use policy::irreplaceable::INSTALL_TIME;
 use rustc_hash::{FxHashMap, FxHashSet};
 use store::cap::Room;
 use store::state::{FileState, Hash, Identity, Source, State};
@@ -51,6 +53,7 @@ pub struct Saving<'a> {
 
 struct Restorer<'a> {
     histories: &'a Histories,
+    unsaved: &'a [PathBuf],
     saving: &'a Saving<'a>,
     /// Renamed files that wait under another name for their old path to be free, by the index of that path.
     parked: FxHashMap<u32, PathBuf>,
@@ -81,7 +84,16 @@ impl Plan {
     /// Returns what could not be put back, and why. `resumes` says that an earlier undo was killed.
     pub fn carry_out(&self, saving: &Saving<'_>, resumes: bool) -> BTreeMap<&Path, io::Error> {
         let (parked, vacated, done, failed, linked) = Default::default();
-        let mut restorer = Restorer { histories: &self.histories, saving, parked, vacated, done, failed, linked };
+        let mut restorer = Restorer {
+            histories: &self.histories,
+            unsaved: &self.unsaved,
+            saving,
+            parked,
+            vacated,
+            done,
+            failed,
+            linked,
+        };
         let steps = || self.steps.iter().map(|&(index, _)| index);
         if resumes {
             for history in &self.histories.list {
@@ -310,7 +322,7 @@ impl<'a> Restorer<'a> {
                 self.change_mode(index, file.mode)
             }
             State::File(file) => {
-                let (mut draft, after, hash) = self.write(&directory, file, present.as_ref())?;
+                let (mut draft, after, hash) = self.write((&history.path, &directory), file, present.as_ref())?;
                 let after = FileState { hash: Some(hash), ..FileState::of(&after) };
                 self.replace(index, present.as_ref(), State::File(after), || draft.install(name, present.is_some()))?;
                 self.linked.extend(file.linked.then_some((link_key(file), (index, hash))));
@@ -332,7 +344,12 @@ impl<'a> Restorer<'a> {
     }
 
     /// The file gets its name only when it is whole, and has passed its check.
-    fn write(&self, directory: &OwnedFd, file: &FileState, present: Option<&Found>) -> io::Result<(Draft, Stat, Hash)> {
+    fn write(
+        &self,
+        (path, directory): (&Path, &OwnedFd),
+        file: &FileState,
+        present: Option<&Found>,
+    ) -> io::Result<(Draft, Stat, Hash)> {
         let sibling = self.linked.get(&link_key(file));
         if let Some(&(index, hash)) = sibling
             && let Some((handle, found)) = self.find(&self.histories[index].path)?
@@ -350,6 +367,11 @@ impl<'a> Restorer<'a> {
             }
             (_, Some((handle, _))) => Attributes::behind(handle)?.give_to(&new)?,
             (_, None) => {}
+        }
+        // In a package that has just been installed, a patch would pass for a part of it, and not be saved again.
+        if self.unsaved.iter().any(|root| path.starts_with(root)) {
+            let installed: Duration = Duration::from_nanos((stat(directory)?.id.born + INSTALL_TIME) as u64);
+            new.set_modified(SystemTime::now().max(SystemTime::UNIX_EPOCH + installed))?;
         }
         fchmod(&new, Mode::from_bits_retain(file.mode.into()))?;
         Ok((draft, stat(&new)?, hash))

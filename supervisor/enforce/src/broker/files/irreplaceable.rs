@@ -4,6 +4,7 @@ use std::path::Path;
 
 use nix::fcntl::AT_FDCWD;
 use policy::files::FilePolicy;
+use policy::irreplaceable::INSTALL_TIME;
 use store::Transaction;
 use sys::fs;
 
@@ -11,9 +12,6 @@ use super::Files;
 use super::losses::is_git;
 use crate::broker::call::Call;
 use crate::broker::resolve::Node;
-
-/// A package manager fills a directory within this many nanoseconds of making it.
-const INSTALL_TIME: i64 = 30_000_000_000;
 
 /// What a change does to the content at a path.
 #[derive(Clone, Copy)]
@@ -56,7 +54,7 @@ impl Files {
         let policy: &FilePolicy = &call.session.policy.files;
         let was_edited = || {
             let born: Option<i64> = path.parent().and_then(|it| fs::stat_at(AT_FDCWD, it).ok()).map(|it| it.id.born);
-            born.is_none_or(|born| born != 0 && node.stat.modified > born + INSTALL_TIME)
+            born.is_none_or(|born| born != 0 && node.stat.modified >= born + INSTALL_TIME)
         };
         self.is_old_file(node)
             && policy.irreplaceable.is_in_package(path, &policy.unsearched)

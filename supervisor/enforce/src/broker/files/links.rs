@@ -198,18 +198,19 @@ impl Links {
 }
 
 impl Files {
-    /// Keeps a secret of the user's protected under any name that it gets later.
-    pub fn pin_if_secret(&self, path: &Path) {
-        if has_secret_name(&self.session.policy.files, path) && !self.has_made(path) {
-            self.links.protect([path.to_owned()]);
+    /// If `name` is that of a secret, the user's file at `path` stays protected under any name that it gets.
+    pub fn pin_if_secret(&self, name: &Path, path: &Path) {
+        let stat = has_secret_name(&self.session.policy.files, name).then(|| fs::stat_at(AT_FDCWD, path).ok());
+        // The broker makes a new file when it puts the real values back into one that the session has written.
+        let is_users = |stat: &Stat| !self.origins.made(stat) || self.session.vault.has_masked_in(name);
+        if let Some(stat) = stat.flatten().filter(|stat| stat.is_file() && is_users(stat)) {
+            self.links.known.write().add_protected(stat.id, name);
         }
     }
 
     /// The same for a file in which secrets have just been masked.
     pub(super) fn pin(&self, node: &Node) {
-        if !self.origins.made(&node.stat) {
-            self.links.known.write().add_protected(node.stat.id, &node.path);
-        }
+        self.links.known.write().add_protected(node.stat.id, &node.path);
     }
 
     /// The other names of `node` that a rule may protect.
@@ -233,14 +234,15 @@ impl Files {
         let mut names: Vec<PathBuf> =
             known.protected.get(&stat.id).into_iter().flatten().filter(|name| **name != node.path).cloned().collect();
         drop(known);
-        // A file whose directory was renamed has the same protection under its new name, and needs no second question.
-        let is_former = |name: &Path| {
-            stat.links == 1
-                && paths::name(name) == paths::name(&node.path)
+        // A former name adds nothing if only the directory was renamed, or if the secrets have been taken out.
+        let is_same = |name: &Path| {
+            paths::name(name) == paths::name(&node.path)
                 && self.has_mask(call, &node.path)
                 && self.has_same_mask(call, name, &node.path)
         };
-        names.retain(|name| !is_former(name));
+        names.retain(|name| {
+            stat.links != 1 || node.unlinked || !(is_same(name) || self.is_free_of_secrets(call, name, node))
+        });
         Ok(names)
     }
 

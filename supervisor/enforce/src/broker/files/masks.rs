@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use bstr::ByteSlice;
-use policy::files::{Access, FilePolicy, unmasks};
+use policy::files::{Access, FilePolicy, MAX_COMPARED, unmasks};
 use policy::inspection::Inspector;
 use policy::masks::{Found, Mask};
 use policy::mixed::MAX_SIZE;
@@ -50,6 +50,17 @@ impl Files {
     pub(super) fn has_same_mask(&self, call: &Call<'_>, one: &Path, other: &Path) -> bool {
         let mask = |path: &Path| self.mask_at(&call.caller, path, true).map(|(_, mask)| std::ptr::from_ref(mask));
         mask(one) == mask(other)
+    }
+
+    /// Whether `name` has a mask, and that finds nothing to hide in `node`.
+    pub(super) fn is_free_of_secrets(&self, call: &Call<'_>, name: &Path, node: &Node) -> bool {
+        // An editor empties a file before it writes it again.
+        let is_free = |mask: &Mask, content: Vec<u8>| {
+            !content.is_empty() && mask.find(&content).is_ok_and(|found| found.is_empty())
+        };
+        self.mask_at(&call.caller, name, true).is_some_and(|(_, mask)| {
+            self.readable_content(node, MAX_COMPARED).is_ok_and(|content| is_free(mask, content))
+        })
     }
 
     /// The mask for reading `node`, by its own name or by that of a symlink that led to it.

@@ -31,6 +31,8 @@ pub struct Plan {
     /// Paths that get an older version than the checkpoint's, which was not kept.
     pub inexact: Vec<PathBuf>,
     pub was_killed: bool,
+    /// The older rebuildable directories that the session changed.
+    pub(super) unsaved: Vec<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -72,7 +74,8 @@ impl Plan {
     ) -> anyhow::Result<Self> {
         let mut histories: Histories = Histories::of(session, undos, selection)?;
         unsaved::adopt_bytecode(&mut histories);
-        unsaved::adopt_directories_of_patches(&mut histories, session);
+        let unsaved: Vec<PathBuf> = store::unsaved::directories(session);
+        unsaved::adopt_directories_of_patches(&mut histories, &unsaved);
         let mut planner = Planner {
             groups: Groups::of(&histories),
             verdicts: vec![Verdict::Nothing; histories.list.len()],
@@ -114,7 +117,7 @@ impl Plan {
         for (top, directory) in git_directory::linked_working_trees(&planner.histories, &order) {
             planner.tie_working_tree(&top, &directory, "since that holds the repository of its working tree", &order);
         }
-        Ok(planner.finish(&order))
+        Ok(planner.finish(&order, unsaved))
     }
 
     pub fn damage(&self) -> &[String] {
@@ -436,7 +439,7 @@ impl Planner<'_> {
         if self.goes(index) { &self.histories[index].first } else { &self.histories[index].last }
     }
 
-    fn finish(mut self, order: &[u32]) -> Plan {
+    fn finish(mut self, order: &[u32], unsaved: Vec<PathBuf>) -> Plan {
         let mut steps: Vec<(u32, Action)> = Vec::new();
         let mut kept: Vec<Kept> = Vec::new();
         for &index in order {
@@ -478,7 +481,7 @@ impl Planner<'_> {
         let inexact: Vec<PathBuf> =
             order.iter().filter(is_inexact).map(|&it| self.histories[it].path.to_path_buf()).collect();
         let was_killed: bool = !self.session.has_ended() && !self.histories.list.is_empty();
-        Plan { histories: self.histories, steps, kept, inexact, was_killed }
+        Plan { histories: self.histories, steps, kept, inexact, was_killed, unsaved }
     }
 }
 

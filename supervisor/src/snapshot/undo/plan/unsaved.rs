@@ -3,7 +3,6 @@
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use base::state::SessionDir;
 use base::{files, paths};
 use store::state::State;
 
@@ -28,8 +27,7 @@ pub(super) fn adopt_bytecode(histories: &mut Histories) {
 }
 
 /// A patched file of a package is saved when it is deleted, and the directories that went with it are not.
-pub(super) fn adopt_directories_of_patches(histories: &mut Histories, session: &SessionDir) {
-    let roots: Vec<PathBuf> = store::unsaved::directories(session);
+pub(super) fn adopt_directories_of_patches(histories: &mut Histories, roots: &[PathBuf]) {
     let deleted = histories.list.iter().filter(|it| it.is_changed && it.first.file().is_some() && it.last.is_absent());
     let is_unsaved = |path: &&Path| roots.iter().any(|root| paths::within(path, root));
     let is_missing = |path: &&Path| path.symlink_metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound);
