@@ -358,6 +358,7 @@ fn an_unusual_word_in_a_comment_is_masked_in_a_file_with_no_other_secret() {
             scene.plain(&format!("cat {file}")).ok().says("sesame");
             scene.supervised(&[], &format!("cat {file}")).ok().says("# it was supervise-masked-");
         }
+        scene.supervised(&[], ": > .gitignore; cat .env").ok().says("# it was supervise-masked-");
     });
 }
 
@@ -513,6 +514,8 @@ fn the_summary_names_a_copy_that_has_placeholders() {
 fn a_secret_that_the_user_renames_deep_in_the_workspace_stays_closed() {
     for (name, rename) in [
         (".env", "mv .env old"),
+        (".env", "mv .env old; sed -i 's/A_/B_/' old"),
+        (".env", "mv .env old; sleep 1.5; sed -i 's/A_/B_/' old"),
         ("id_rsa", "mv id_rsa ~/away; mv ~/away old"),
         (".env", "sed -i 's/A_/B_/' .env; mv .env first; mv first old"),
     ] {

@@ -22,8 +22,8 @@ pub enum Part {
 /// Follows the entries that appear while the session runs, and numbers those that must be searched.
 pub trait Watcher: Send + Sync {
     /// The number of the newest such entry, unless it has been searched. `renamed` is told the first and the last path of each
-    /// file with a protected name that was renamed.
-    fn unsearched(&self, policy: &FilePolicy, renamed: &dyn Fn(&Path, &Path)) -> Option<u64>;
+    /// file with a protected name that was renamed, and returns whether it is a secret.
+    fn unsearched(&self, policy: &FilePolicy, renamed: &dyn Fn(&Path, &Path) -> bool) -> Option<u64>;
     /// Returns whether the entries up to `number` have been searched by the end of the `timeout`.
     fn wait_for(&self, number: u64, timeout: Duration) -> bool;
 }

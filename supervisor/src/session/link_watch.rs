@@ -58,6 +58,8 @@ struct State {
     ids: FxHashSet<DirectoryId>,
     /// The protected names that files have left, by the number that links the two events of a rename.
     departed: Recent<u32, PathBuf, 56>,
+    /// The first name of each renamed secret, by its present one. An editor that saves it there makes a new inode.
+    renamed_secrets: Recent<PathBuf, PathBuf, 896>,
     news: News,
     searched: u64,
 }
@@ -159,12 +161,14 @@ impl LinkWatch {
         for entry in watched.names.iter().map(|directory| directory.join(name)).collect::<Vec<PathBuf>>() {
             let is_directory: bool = event.mask.contains(AddWatchFlags::IN_ISDIR);
             if event.mask.contains(AddWatchFlags::IN_MOVED_FROM) {
-                let first: PathBuf = arrived.remove(&entry).unwrap_or(entry);
+                let first: PathBuf =
+                    arrived.remove(&entry).or_else(|| state.renamed_secrets.get(&entry).cloned()).unwrap_or(entry);
                 if !is_directory && policy.is_guarded(&first) {
                     *state.departed.renew(event.cookie) = first;
                 }
             } else {
-                arrived.extend(state.departed.get(&event.cookie).map(|first| (entry.clone(), first.clone())));
+                let first: Option<&PathBuf> = state.departed.get(&event.cookie).or(state.renamed_secrets.get(&entry));
+                arrived.extend(first.map(|first| (entry.clone(), first.clone())));
                 self.take_entry(state, policy, entry, is_directory);
             }
         }
@@ -185,7 +189,7 @@ impl LinkWatch {
 }
 
 impl Watcher for LinkWatch {
-    fn unsearched(&self, policy: &FilePolicy, renamed: &dyn Fn(&Path, &Path)) -> Option<u64> {
+    fn unsearched(&self, policy: &FilePolicy, renamed: &dyn Fn(&Path, &Path) -> bool) -> Option<u64> {
         let (mut state, mut arrived) = (self.state.lock(), Arrived::default());
         loop {
             match self.inotify.read_events() {
@@ -195,7 +199,9 @@ impl Watcher for LinkWatch {
                 Err(errno) => enforce::abort(&format!("cannot watch for new symlinks: {}", errno.desc())),
             }
         }
-        arrived.iter().for_each(|(last, first)| renamed(first, last));
+        for (last, first) in arrived.into_iter().filter(|(last, first)| renamed(first, last)) {
+            *state.renamed_secrets.renew(last) = first;
+        }
         Some(state.news.number).filter(|number| *number > state.searched)
     }
 

@@ -127,7 +127,7 @@ pub fn follow(session: Arc<Session>, broker: Arc<Broker>) {
         true
     };
     let pin = |name: &Path, path: &Path| protector.broker.pin_if_secret(name, path);
-    let passes = |file: &Path| pin(file, file);
+    let passes = |file: &Path| _ = pin(file, file);
     let search: Search<'_> = Search { opens_closed: false, enters: &enters, passes: &passes };
     loop {
         let started: Instant = Instant::now();

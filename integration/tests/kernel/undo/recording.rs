@@ -165,6 +165,8 @@ fn a_patch_in_an_installed_package_is_saved() {
         touch -d '+1 minute' lib/patched";
     for change in [
         "echo new > node_modules/p/a; sed -i s/old/new/ node_modules/p/lib/b",
+        "echo; cd node_modules/p; mv a a.orig; echo new > a; rm a.orig",
+        "cd node_modules; mv p p.old; mkdir -p p/lib; echo new > p/lib/patched; rm -r p.old",
         "rm node_modules/p/lib/patched",
         "echo new > node_modules/p/a; cd node_modules; mv p q; mkdir p; cp -r q/lib p",
         "rm -r node_modules",
@@ -192,11 +194,16 @@ fn a_patch_in_an_installed_package_is_saved() {
 fn a_transcript_that_a_command_destroys_is_saved_and_one_that_the_agent_removes_is_not() {
     each_user(|scene| {
         let enter = "cd ~/.claude/projects/$(echo -n $PWD | tr -c a-zA-Z0-9 -)";
-        scene.plain(&format!("{}; {enter}; echo old | tee a b c d e f", enter.replace("cd", "mkdir -p"))).ok();
+        scene
+            .plain(&format!(
+                "{}; {enter}; mkdir -p s/t; echo old | tee s/t/a b c d e f",
+                enter.replace("cd", "mkdir -p")
+            ))
+            .ok();
         let script =
-            format!("{enter}; rm e; echo more >> f; sh -c 'rm a; echo new > b; sed -i s/old/new/ c; mv d g'; true");
+            format!("{enter}; rm e; echo more >> f; sh -c 'rm -r s; echo new > b; sed -i s/old/new/ c; mv d g'; true");
         scene.supervised(&["--profile", "claude"], &script).ok();
         scene.cli(&["undo"]).ok();
-        scene.plain(&format!("{enter}; cat a b c d f; test ! -e e")).ok().prints("old\nold\nold\nold\nold\nmore\n");
+        scene.plain(&format!("{enter}; cat s/t/a b c d f; test ! -e e")).ok().prints("old\nold\nold\nold\nold\nmore\n");
     });
 }

@@ -149,8 +149,8 @@ impl Broker {
     }
 
     /// Keeps the file at `path` protected as `name`, if that is the name of a secret.
-    pub fn pin_if_secret(&self, name: &std::path::Path, path: &std::path::Path) {
-        self.files.pin_if_secret(name, path);
+    pub fn pin_if_secret(&self, name: &std::path::Path, path: &std::path::Path) -> bool {
+        self.files.pin_if_secret(name, path)
     }
 
     /// Stops the broker and returns its recorder. Returns `None` if a change hangs, as on an unresponsive file system.

@@ -109,7 +109,7 @@ impl<'a> Facts<'a> {
             Some((vault, is_own)) => {
                 MaskedFile { path: self.path, mask, vault, inspector: self.inspector, is_own }.secrets(content)
             }
-            None => mask.find(content).map(|found| unless_meant_for_git(found, self.path, self.inspector)),
+            None => mask.find(content).map(|found| unless_meant_for_git(found, (self.path, mask), self.inspector)),
         }
     }
 

@@ -6,7 +6,7 @@ use std::path::Path;
 use base::{files, paths, repository};
 use policy::files::MAX_COMPARED;
 use policy::inspection::Inspector;
-use policy::masks::{self, Found, Mask, Usage};
+use policy::masks::{self, Found, Mask, Syntax, Usage};
 use rustc_hash::FxHashSet;
 
 use crate::vault::{Secret, Vault};
@@ -22,11 +22,17 @@ fn read_public(path: &Path) -> Option<Vec<u8>> {
 }
 
 /// A file that git would commit is meant for others to read, so a plain word in its comments is not its only secret.
-pub(super) fn unless_meant_for_git(found: Vec<Found>, path: &Path, inspector: &dyn Inspector) -> Vec<Found> {
+pub(super) fn unless_meant_for_git(
+    found: Vec<Found>,
+    (path, mask): (&Path, &Mask),
+    inspector: &dyn Inspector,
+) -> Vec<Found> {
+    // A session can change what git ignores, and people keep their files of variables out of git.
+    let would_add = || !matches!(mask.syntax, Syntax::Dotenv | Syntax::Envrc) && inspector.would_add(path) == Ok(true);
     let is_meant = || {
         paths::git_directory_of(path).is_none()
             && repository::nearest_root(path).is_some()
-            && (inspector.tracks(path) == Ok(true) || inspector.would_add(path) == Ok(true))
+            && (inspector.tracks(path) == Ok(true) || would_add())
     };
     if !found.is_empty() && masks::are_all_faint(&found) && is_meant() { Vec::new() } else { found }
 }
@@ -64,7 +70,7 @@ impl MaskedFile<'_> {
                 known.iter().map(|it| (&*it.name, &public[it.range.clone()])).collect();
             found.iter_mut().for_each(|all| all.retain(|it| !known.contains(&(&*it.name, &content[it.range.clone()]))));
         }
-        found.map(|found| unless_meant_for_git(found, self.path, self.inspector))
+        found.map(|found| unless_meant_for_git(found, (self.path, self.mask), self.inspector))
     }
 
     pub(super) fn is_hidden(&self, content: &[u8], found: &Found) -> bool {

@@ -28,10 +28,6 @@ pub(super) enum Effect<'a> {
 }
 
 impl Files {
-    fn is_old_file(&self, node: &Node) -> bool {
-        node.stat.is_file() && !self.origins.made(&node.stat)
-    }
-
     /// The agent itself adds to its records and removes those that have expired, which undo must not take back.
     pub(super) fn is_record_at_stake(
         &self,
@@ -42,7 +38,7 @@ impl Files {
         effect: Effect<'_>,
     ) -> bool {
         let is_lost: bool =
-            !matches!(effect, Effect::Keeps | Effect::Appends) && node.is_some_and(|it| self.is_old_file(it));
+            !matches!(effect, Effect::Keeps | Effect::Appends) && node.is_some_and(|it| !self.origins.made(&it.stat));
         call.caller.image.in_command
             && call.session.policy.files.irreplaceable.records.contains(path)
             && (is_lost || transaction.known_as_rebuildable(path).is_some())
@@ -56,14 +52,16 @@ impl Files {
             let born: Option<i64> = path.parent().and_then(|it| fs::stat_at(AT_FDCWD, it).ok()).map(|it| it.id.born);
             born.is_none_or(|born| born != 0 && node.stat.modified >= born + INSTALL_TIME)
         };
-        self.is_old_file(node)
+        node.stat.is_file()
+            && !self.origins.made(&node.stat)
             && policy.irreplaceable.is_in_package(path, &policy.unsearched)
             && match effect {
                 Effect::Keeps => false,
                 Effect::Appends | Effect::Overwrites => true,
                 // Git removes a file that it patches.
                 Effect::Removes => is_git(call) || was_edited(),
-                Effect::Moves { to, .. } => !policy.irreplaceable.is_in_package(to, &policy.unsearched) && was_edited(),
+                // Some editors rename a file aside before they write it.
+                Effect::Moves { top, to } => top == path && to.parent() == path.parent() || was_edited(),
             }
     }
 }

@@ -198,14 +198,14 @@ impl Links {
 }
 
 impl Files {
-    /// If `name` is that of a secret, the user's file at `path` stays protected under any name that it gets.
-    pub fn pin_if_secret(&self, name: &Path, path: &Path) {
+    /// If `name` is that of a secret, the user's file at `path` stays protected under any name that it gets. Returns
+    /// whether it does.
+    pub fn pin_if_secret(&self, name: &Path, path: &Path) -> bool {
         let stat = has_secret_name(&self.session.policy.files, name).then(|| fs::stat_at(AT_FDCWD, path).ok());
         // The broker makes a new file when it puts the real values back into one that the session has written.
         let is_users = |stat: &Stat| !self.origins.made(stat) || self.session.vault.has_masked_in(name);
-        if let Some(stat) = stat.flatten().filter(|stat| stat.is_file() && is_users(stat)) {
-            self.links.known.write().add_protected(stat.id, name);
-        }
+        let secret: Option<Stat> = stat.flatten().filter(|stat| stat.is_file() && is_users(stat));
+        secret.inspect(|stat| self.links.known.write().add_protected(stat.id, name)).is_some()
     }
 
     /// The same for a file in which secrets have just been masked.
@@ -234,12 +234,8 @@ impl Files {
         let mut names: Vec<PathBuf> =
             known.protected.get(&stat.id).into_iter().flatten().filter(|name| **name != node.path).cloned().collect();
         drop(known);
-        // A former name adds nothing if only the directory was renamed, or if the secrets have been taken out.
-        let is_same = |name: &Path| {
-            paths::name(name) == paths::name(&node.path)
-                && self.has_mask(call, &node.path)
-                && self.has_same_mask(call, name, &node.path)
-        };
+        // A former name adds nothing if the present one has the same mask, or if the secrets have been taken out.
+        let is_same = |name: &Path| self.has_mask(call, &node.path) && self.has_same_mask(call, name, &node.path);
         names.retain(|name| {
             stat.links != 1 || node.unlinked || !(is_same(name) || self.is_free_of_secrets(call, name, node))
         });
