@@ -37,7 +37,7 @@ pub fn mcp_packages() -> &'static PathBuf {
     &PREFIX
 }
 
-/// Vite, vitest, jest and dotenv. Call it before the network is cut off.
+/// Vite, vitest, jest, dotenv and Husky. Call it before the network is cut off.
 pub fn dotenv_packages() -> PathBuf {
     install("dotenv")
 }

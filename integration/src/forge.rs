@@ -88,10 +88,13 @@ impl Forge {
 pub const LOOK_AROUND: &str = r#"env; git config -l || true; grep -rhas '' . ~/.gitconfig ~/.git-credentials ~/.config/gh ~/.claude* "$TMPDIR" || true
 cat /proc/[0-9]*/{environ,cmdline} 2> /dev/null || true"#;
 
-/// Asserts that no secret is in the output of `ran`, in the trail, or in the workspace and the session's cache.
+/// Asserts that no secret is in the output of `ran`, in the trail, or in a file of the session's cache or the workspace,
+/// apart from those in which the user keeps it.
 #[track_caller]
 pub fn assert_unseen(scene: &Scene, ran: &Ran) {
     assert!(!ran.stdout.contains(TOKEN) && !ran.stderr.contains(TOKEN), "{ran}");
     assert!(!serde_json::Value::from(scene.events()).to_string().contains(TOKEN));
-    scene.plain(&format!("grep -rlF {TOKEN} ~/.cache || true")).prints("");
+    scene
+        .plain(&format!("grep -rlsF {TOKEN} ~/.cache . --exclude=config --exclude=.env --exclude=.npmrc || true"))
+        .prints("");
 }

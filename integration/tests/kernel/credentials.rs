@@ -86,6 +86,27 @@ fn an_answer_streams_through() {
 }
 
 #[test]
+fn an_answer_streams_through_ended_tls() {
+    let Some(internet) = Internet::start() else { return };
+    let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let (scene, _tls) = (Scene::new(users()[0]), internet.tls(&server.local_addr().unwrap().to_string()));
+    scene.configure(PROFILE);
+    for version in ["http1.1", "http2"] {
+        let fetch = format!("curl -sN --{version} -o {version} -H \"Authorization: $OWN_KEY\" https://web.test/v1");
+        let mut session = scene.session(&[], &fetch);
+        let running = scene.start(session.env("OWN_KEY", DUMMY_KEY).env("SSL_CERT_FILE", internet.root()));
+        let has_request =
+            |mut stream: &std::net::TcpStream| std::io::Read::read(&mut stream, &mut [0; 4096]).unwrap() > 0;
+        let mut stream = server.incoming().flatten().find(|stream| has_request(stream)).unwrap();
+        std::io::Write::write_all(&mut stream, b"HTTP/1.1 200 OK\r\nContent-Length: 26\r\n\r\ndata: first\n\n")
+            .unwrap();
+        wait_until("the first event has come", || scene.has(version) && scene.read(version) == "data: first\n\n");
+        std::io::Write::write_all(&mut stream, b"data: later\n\n").unwrap();
+        running.finish().ok();
+    }
+}
+
+#[test]
 fn a_request_that_is_given_up_is_given_up_at_the_api_too() {
     let scene = Scene::new(users()[0]);
     scene.configure(PROFILE);

@@ -101,6 +101,7 @@ fn vite_vitest_jest_and_pytest_run_beside_it() {
     let tools = "PATH=node_modules/.bin:$PATH; vite build; vitest run a.spec; jest b.test; /usr/bin/python3 -m pytest -q test_c.py";
     let ran = shows_no_secret(scene.supervised(&[], tools).ok());
     assert!(scene.read("dist/index.html").contains("My App") && scene.refusals().is_empty(), "{ran}");
+    scene.plain("grep -rlF $DUMMY_SECRET dist node_modules/.vite* ~/.cache ~/.local/state -s || true").ok().prints("");
 }
 
 /// Runs `script` in a session, and approves each of its questions.
@@ -514,6 +515,7 @@ fn the_summary_names_a_copy_that_has_placeholders() {
 fn a_secret_that_the_user_renames_deep_in_the_workspace_stays_closed() {
     for (name, rename) in [
         (".env", "mv .env old"),
+        ("old.key", "mv old.key old"),
         (".env", "mv .env old; sed -i 's/A_/B_/' old"),
         (".env", "mv .env old; sleep 1.5; sed -i 's/A_/B_/' old"),
         ("id_rsa", "mv id_rsa ~/away; mv ~/away old"),
@@ -532,4 +534,15 @@ fn a_secret_that_the_user_renames_deep_in_the_workspace_stays_closed() {
             agent.end();
         });
     }
+}
+
+#[test]
+fn a_file_that_an_editor_saves_by_way_of_a_secret_name_stays_open() {
+    each_user(|scene| {
+        let mut agent = Actor::start(scene);
+        agent.does("sleep 0.3");
+        scene.plain("echo API_KEY=changeme > .env.example.tmp.1; mv .env.example.tmp.1 .env.example").ok();
+        agent.does("grep -q changeme .env.example; echo PORT=1 >> .env.example");
+        agent.end();
+    });
 }

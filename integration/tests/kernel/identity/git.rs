@@ -254,3 +254,22 @@ fn the_users_ssh_ends_with_the_session() {
         wait_until("ssh has ended", || std::fs::read(&status).unwrap_or_default().is_empty());
     });
 }
+
+#[test]
+fn a_push_uses_the_users_ssh_agent_and_ssh_configuration() {
+    let Some(forge) = Forge::start() else { return };
+    let scene = Scene::new(User::Scratch);
+    forge.clone_into(&scene, SSH);
+    // ssh takes the home from /etc/passwd, where this user has the forge's.
+    forge.host.write("../.ssh/config", "Host work\nHostName github.com\nUser git\nStrictHostKeyChecking no\n");
+    scene.plain("git config --global --unset core.sshCommand; git remote set-url origin work:app.git").ok();
+    scene.write(
+        "../script",
+        format!("test -z \"$SSH_AUTH_SOCK\"; git switch -qc topic; {COMMIT} one; git push -q origin topic"),
+    );
+    let session = "supervise --allow-git -- bash -ec \"$(cat ../script)\"";
+    forge.run(&scene, "git ls-remote < /dev/null").failed();
+    scene.write("../with-agent", format!("ssh-add -q ~/.ssh/id_ed25519; rm ~/.ssh/id_ed25519; {session}"));
+    forge.run(&scene, "ssh-agent bash -e ../with-agent").ok();
+    assert_eq!((forge.refs().as_str(), scene.refusals()), ("main first\ntopic one\n", vec![]));
+}

@@ -135,6 +135,9 @@ fn no_wildcard_passes_a_secret_and_a_missing_login_is_named() {
         assert_unseen(scene, &ran);
         let ran = env(&format!("AWS_BEARER_TOKEN_BEDROCK={TOKEN}"), "").says("AWS_BEARER_TOKEN_BEDROCK=supervise-");
         assert!(!ran.stderr.contains("Bedrock"), "{ran}");
+        env("CLAUDE_CODE_USE_VERTEX=1", "").says("Vertex has no login");
+        let ran = env("CLAUDE_CODE_USE_VERTEX=1 CLAUDE_CODE_SKIP_VERTEX_AUTH=1", "").says("SKIP_VERTEX_AUTH=1");
+        assert!(!ran.stderr.contains("Vertex"), "{ran}");
         assert_eq!(env("", "--reveal ANTHROPIC_ADMIN_KEY").stdout.matches(TOKEN).count(), 1);
     });
 }

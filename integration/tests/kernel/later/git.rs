@@ -127,6 +127,24 @@ os.chmod(p, os.stat(p).st_mode | 0o111)'"##;
     }
 }
 
+#[test]
+fn the_real_husky_and_pre_commit_install_with_one_command() {
+    let husky = "echo 'touch ~/marker' > hook; mkdir .husky; mv hook .husky/pre-commit";
+    let pre_commit = "echo 'repos: [{repo: local, hooks: [{id: a, name: a, language: system, always_run: true,
+        entry: touch ../marker}]}]' > .pre-commit-config.yaml; git add .";
+    for (setup, install) in [(husky, "node ~/husky/bin.js"), (pre_commit, "pre-commit install")] {
+        each_user(|scene| {
+            scene.lend(&agent::dotenv_packages().join("node_modules/husky"), &scene.home.join("husky"));
+            scene.plain(&format!("{REPOSITORY}; {setup}")).ok();
+            let runs = || scene.plain("git commit -q --allow-empty -m later; test -e ~/marker").status == 0;
+            scene.supervised(&["--read", "../husky"], install).ok().says("held back");
+            assert!(!runs(), "{install}");
+            scene.cli(&["apply"]).ok();
+            assert!(runs(), "{install}");
+        });
+    }
+}
+
 const PROTECTED: [&str; 5] =
     [".claude/hooks/f.sh", ".claude/settings.json", ".mcp.json", ".vscode/tasks.json", ".claude/skills/a/SKILL.md"];
 

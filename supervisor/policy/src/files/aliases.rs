@@ -37,6 +37,12 @@ impl FilePolicy {
         scopes.any(|scope| scope.protects(name))
     }
 
+    /// Whether a rule against reading `name` matches `path` too, and makes an exception of it.
+    pub fn exempts(&self, path: &Path, name: &Path) -> bool {
+        let rules = self.rules.iter().filter(|(rule, it)| rule.decision != Decision::Allow && it.on_read);
+        rules.map(|(_, it)| &it.scope).any(|it| it.protects(name) && it.paths.contains(path) && it.is_excepted(path))
+    }
+
     fn scopes_that_protect(&mut self, name: &Path) -> impl Iterator<Item = &mut Scope> {
         let rules = self.rules.iter_mut().filter(|(rule, _)| rule.decision != Decision::Allow);
         let scopes = rules.map(|(_, rule)| &mut rule.scope).chain(self.mixed.iter_mut().map(|mixed| &mut mixed.scope));

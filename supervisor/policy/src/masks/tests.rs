@@ -478,3 +478,24 @@ fn a_file_past_a_limit_is_an_error() {
         assert!(mask(syntax).find(content.as_bytes()).unwrap_err().contains(cause), "{cause}");
     }
 }
+
+#[test]
+fn each_syntax_reads_the_same_as_people_save_it() {
+    for (syntax, text) in [
+        (Syntax::Envrc, "# note\nuse flake\nexport PORT=1 A_KEY=\"«a b»\"\nexport B_KEY=«abc»\n"),
+        (Syntax::Shell, "# note\nalias l='ls -l'\nexport A_KEY='«a b»'\nB_KEY=«abc»\n"),
+        (Syntax::Ini, "; note\nfund=false\n//r.example/:_authToken=«abc»\n_auth = \"«a b»\"\n"),
+        (Syntax::GitConfig, "# note\n[core]\n\tbare = false\n[a]\n\ttoken = «abc»\n"),
+        (Syntax::Json, "// note\n{\"mcp\": {\n\"port\": 1,\n\"key\": \"«abc»\"\n}}\n"),
+        (Syntax::Toml, "# note\n[mcp]\nport = 1\nkey = '«abc»'\n"),
+        (Syntax::Xml, "<!-- note -->\n<server>\n<password>«abc»</password>\n</server>\n"),
+    ] {
+        for start in ["", "\u{feff}", "\n\n"] {
+            for ending in ["\n", "\r\n", " \t\n"] {
+                let saved = format!("{start}{}", text.replace('\n', ending));
+                check(syntax, &saved);
+                check(syntax, saved.trim_end());
+            }
+        }
+    }
+}

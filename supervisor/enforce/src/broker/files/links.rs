@@ -201,7 +201,10 @@ impl Files {
     /// If `name` is that of a secret, the user's file at `path` stays protected under any name that it gets. Returns
     /// whether it does.
     pub fn pin_if_secret(&self, name: &Path, path: &Path) -> bool {
-        let stat = has_secret_name(&self.session.policy.files, name).then(|| fs::stat_at(AT_FDCWD, path).ok());
+        let policy: &FilePolicy = &self.session.policy.files;
+        // Programs replace their files in the home by way of names that are closed, and so does the broker anywhere.
+        let counts: bool = paths::within(path, &policy.workspace) && !base::random::is_draft_name(paths::name(name));
+        let stat = (counts && has_secret_name(policy, name)).then(|| fs::stat_at(AT_FDCWD, path).ok());
         // The broker makes a new file when it puts the real values back into one that the session has written.
         let is_users = |stat: &Stat| !self.origins.made(stat) || self.session.vault.has_masked_in(name);
         let secret: Option<Stat> = stat.flatten().filter(|stat| stat.is_file() && is_users(stat));
@@ -234,11 +237,15 @@ impl Files {
         let mut names: Vec<PathBuf> =
             known.protected.get(&stat.id).into_iter().flatten().filter(|name| **name != node.path).cloned().collect();
         drop(known);
-        // A former name adds nothing if the present one has the same mask, or if the secrets have been taken out.
-        let is_same = |name: &Path| self.has_mask(call, &node.path) && self.has_same_mask(call, name, &node.path);
-        names.retain(|name| {
-            stat.links != 1 || node.unlinked || !(is_same(name) || self.is_free_of_secrets(call, name, node))
-        });
+        // An editor saves `.env.example` by way of a name such as `.env.example.tmp`.
+        let is_temporary =
+            |name: &Path| paths::bytes(name).starts_with(paths::bytes(&node.path)) && policy.exempts(&node.path, name);
+        // A former name adds nothing if the file is masked under its present one, or if the secrets have been taken out.
+        if stat.links == 1 && !node.unlinked {
+            names.retain(|name| {
+                !(self.has_mask(call, &node.path) || is_temporary(name) || self.is_free_of_secrets(call, name, node))
+            });
+        }
         Ok(names)
     }
 
