@@ -101,6 +101,7 @@ impl Files {
         version: Option<Vec<u8>>,
     ) -> Outcome<Vec<u8>> {
         let file: MaskedFile<'_> = self.masked_file(call, node, mask);
+        let is_for_git: bool = call.read_for_git.borrow().is_some();
         let (real, is_shown): (Vec<u8>, bool) = match call.read_for_git.take() {
             Some(ReadForGit { content, is_shown }) => (content, is_shown),
             None => (self.readable_content(node, MAX_SIZE)?, false),
@@ -126,6 +127,11 @@ impl Files {
         secrets.retain(|one| !(is_shown && real.contains_str(&content[one.range.clone()])));
         if !secrets.is_empty() {
             self.pin(node);
+        }
+        // Another rule has let git read the file, and it would commit the placeholders.
+        if is_for_git && !secrets.is_empty() {
+            return Self::admit(call, &node.path, Access::Read, &rule.into())
+                .and(Err(nix::errno::Errno::EACCES.into()));
         }
         if !secrets.is_empty() && self.told_masked.lock().insert(node.path.clone()) {
             drop(call.session.gate().note_masked(&call.caller, &node.path, rule, secrets.len()));
