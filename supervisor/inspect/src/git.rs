@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use base::{files, paths};
-use git2::{ErrorCode, IndexEntry, ObjectType, Oid, RepositoryOpenFlags, Tree};
+use git2::{ErrorCode, IndexEntry, ObjectFormat, ObjectType, Oid, RepositoryOpenFlags, Tree};
+use gix_index::entry::Stage;
 use nix::fcntl::AT_FDCWD;
 use policy::files::MAX_COMPARED;
 use policy::inspection::{Answer, GitQuery, MAX_HASHED, StagedFile};
@@ -100,10 +101,17 @@ fn place_of(path: &Path) -> Option<(git2::Repository, &Path)> {
     Some((git, inside))
 }
 
-/// With no answer, git is refused the file.
+/// With no answer, git is refused the file. The index is read with gitoxide, which knows split and sparse ones.
 fn staged_content(path: &Path) -> Option<ByteBuf> {
     let (git, inside) = place_of(path)?;
-    blob(&git, git.index().ok()?.get_path(inside, 0)?.id)
+    let hash = match git.object_format() {
+        ObjectFormat::Sha1 => gix_hash::Kind::Sha1,
+        ObjectFormat::Sha256 => gix_hash::Kind::Sha256,
+        _ => return None,
+    };
+    let index = gix_index::File::at(git.path().join("index"), hash, true, Default::default()).ok()?;
+    let entry: &gix_index::Entry = index.entry_by_path_and_stage(paths::bytes(inside).into(), Stage::Unconflicted)?;
+    blob(&git, Oid::from_bytes(entry.id.as_bytes()).ok()?)
 }
 
 fn staged_file(entry: &IndexEntry) -> StagedFile {

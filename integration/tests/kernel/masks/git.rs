@@ -26,15 +26,63 @@ fn git_commits_and_stashes_a_settings_file_whose_comment_has_an_unusual_word() {
 }
 
 #[test]
-fn git_tells_the_truth_about_a_secret_file_that_the_user_has_staged() {
+fn git_tells_the_truth_about_secret_files_that_the_user_has_staged() {
+    let kinds = [
+        (".", "", ""),
+        ("inner", "", ""),
+        ("split", "", "git update-index --split-index"),
+        ("sparse", "", "git sparse-checkout set --sparse-index"),
+        ("fourth", "--object-format=sha256", "git update-index --index-version 4 --split-index"),
+    ];
     each_user(|scene| {
-        for directory in [".", "inner"] {
-            let stage = "git init -q; echo A=1 > .env; git add .env; git commit -qm a; echo A_KEY=a1 >> .env; touch -d 2020-01-01 .env";
-            scene.plain(&format!("mkdir -p {directory}; cd {directory}; {stage}; git add .env")).ok();
+        for (directory, format, index) in kinds {
+            let setup = format!(
+                "mkdir -p {directory}/d; cd {directory}; git init -q {format}; echo A=1 | tee d/f > .env
+                git add .env d; git commit -qm a; {index}
+                echo A_KEY=a1 | tee -a .env > tls.key; touch -d 2020-01-01 .env tls.key; git add .env tls.key"
+            );
+            scene.plain(&setup).ok();
             let script = format!("cd {directory}; git diff --cached --stat; git diff HEAD; git add .env");
             scene.supervised(&[], &script).ok().prints(&scene.plain(&script).ok().stdout);
             scene.supervised(&[], &format!("cat {directory}/.env")).ok().says("A_KEY=supervise-masked-");
+            scene.supervised(&[], &format!("cat {directory}/tls.key")).failed();
         }
+    });
+}
+
+#[test]
+fn git_fails_where_it_would_take_a_refused_file_for_empty() {
+    each_user(|scene| {
+        scene.configure("[[file_rule]]\nid = 'notes'\nverdict = 'block'\npaths = ['notes']\n");
+        let setup = "git init -q; echo A=1 > .env; echo a > f; git add .; git commit -qm a
+            echo A_KEY=hunter2 | tee -a .env > notes; echo b >> f; touch -d 2020-01-01 notes; git add notes";
+        scene.plain(setup).ok();
+        for (command, file) in [("git diff --name-only -G KEY", ".env"), ("git diff --cached --stat", "notes")] {
+            scene.plain(command).ok().says(file);
+            let refused = scene.supervised(&[], command).failed();
+            let refused = refused.says(&format!("the pathspec `:/!{file}` leaves it out"));
+            assert!(!refused.stdout.contains("hunter2"));
+        }
+        let others = "git status -s; git diff --stat -- ':/!.env'; git grep -c b -- f; git add -n -- ':/!.env'";
+        scene.supervised(&[], others).ok().prints(&scene.plain(others).ok().stdout);
+    });
+}
+
+#[test]
+fn git_works_when_its_own_configuration_is_in_the_working_tree_and_has_a_token() {
+    each_user(|scene| {
+        let setup =
+            "git init -q; git config -f dot.gitconfig alias.last 'log -1 --format=%s'; git add .; git commit -qm a
+            git config -f dot.gitconfig github.token hunter2; git config -f local hub.token hunter2
+            git config include.path ../local; mkdir -p ~/.config/git; ln -s $PWD/dot.gitconfig ~/.config/git/config";
+        scene.plain(setup).ok();
+        scene.supervised(&[], "git commit -q --allow-empty -m b; git last").ok().prints("b\n");
+        for command in ["git config github.token", "git config hub.token", "git config -f local hub.token"] {
+            scene.plain(command).ok().says("hunter2");
+            scene.supervised(&[], command).ok().says("supervise-masked-");
+        }
+        scene.supervised(&[], "git add dot.gitconfig").failed();
+        scene.supervised(&[], "git add local").failed();
     });
 }
 

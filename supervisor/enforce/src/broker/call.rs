@@ -16,7 +16,7 @@ use policy::programs::any_named;
 use policy::{Action, Rule, Verdict};
 use sys::notify::{Listener, Notification};
 
-use super::files::{Held, ReadForGit};
+use super::files::{GitRead, Held};
 use super::inspection::Inspection;
 use super::resolve::Node;
 use super::wait::Wait;
@@ -48,8 +48,7 @@ pub struct Call<'a> {
     pub refused_checkout: Cell<Option<PathBuf>>,
     /// From here on, the call masks what it gives the session, and restores what it takes from it.
     pub is_masking: Cell<bool>,
-    /// The masked file that git opens. It is read once, so that git gets the content that was judged.
-    pub read_for_git: RefCell<Option<ReadForGit>>,
+    pub git_read: RefCell<Option<GitRead>>,
     /// The reads that have been allowed. They are counted at the end, since a call can be judged several times.
     pub reads: Cell<u64>,
 }
@@ -75,7 +74,7 @@ impl<'a> Call<'a> {
             is_tentative: Cell::new(false),
             refused_checkout: Cell::new(None),
             is_masking: Cell::new(false),
-            read_for_git: RefCell::default(),
+            git_read: RefCell::default(),
             reads: Cell::new(0),
         }
     }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use base::{files, sha256, text};
 use bstr::ByteSlice;
 use policy::Verdict;
-use policy::files::{Fact, FileFacts, GitClaim, MAX_COMPARED, is_public_pem};
+use policy::files::{Doubts, Fact, FileFacts, MAX_COMPARED, is_public_pem};
 use policy::inspection::{FirstFailure, Inspector};
 use policy::masks::{Found, Mask, are_mere_doubts};
 
@@ -113,6 +113,15 @@ impl<'a> Facts<'a> {
         }
     }
 
+    /// Git reads a file in place of an equal object of its index, which it would show anyway.
+    fn is_staged_for_git(&self) -> bool {
+        let Some((vault, _)) = self.provenance.vault().filter(|_| self.provenance.is_gits_work(self.path)) else {
+            return false;
+        };
+        self.failure.or(self.inspector.staged_content(self.path), None).inspect(|it| vault.note_staged(it));
+        self.provenance.content(self.path).is_some_and(|content| vault.was_staged(&content))
+    }
+
     pub(super) fn tighten<'p>(&self, verdict: Verdict<'p>) -> Verdict<'p> {
         self.failure.tighten(verdict)
     }
@@ -129,7 +138,7 @@ impl FileFacts for Facts<'_> {
             Fact::PublicPem => content().is_some_and(|content| is_public_pem(&content)),
             Fact::SameAsHead => {
                 self.is_same_as_head.set(self.failure.or(self.inspector.head_has(self.path, content), false));
-                self.is_same_as_head.get()
+                self.is_same_as_head.get() || self.is_staged_for_git()
             }
         }
     }
@@ -165,15 +174,10 @@ impl FileFacts for Facts<'_> {
         !is_own && self.secrets_in(mask, &content).is_ok_and(|found| !found.is_empty())
     }
 
-    fn claim_of_git(&self, mask: &Mask) -> Option<GitClaim> {
+    fn doubts_for_git(&self, mask: &Mask) -> Option<Doubts> {
         let content: Vec<u8> =
             self.provenance.is_gits_work(self.path).then(|| self.provenance.content(self.path))??;
         let (vault, _) = self.provenance.vault()?;
-        // Git reads the file in place of an equal object, and would take a refusal for an empty file.
-        self.failure.or(self.inspector.staged_content(self.path), None).inspect(|it| vault.note_staged(it));
-        if vault.was_staged(&content) {
-            return Some(GitClaim::Staged);
-        }
         let found: Vec<Found> = self.secrets_in(mask, &content).ok()?;
         // A secret that the session has given another name is still one.
         let was_sure = |one: &Found| vault.was_sure(self.path, &content[one.range.clone()]);
@@ -184,7 +188,7 @@ impl FileFacts for Facts<'_> {
         let mut named: Vec<String> = found.iter().take(NAMED).map(describe).collect();
         named.dedup();
         named.extend(text::more(found.len(), NAMED, ""));
-        Some(GitClaim::Doubts { names: text::escape(named.join(", ").as_bytes()), version: sha256::digest(&content) })
+        Some(Doubts { names: text::escape(named.join(", ").as_bytes()), version: sha256::digest(&content) })
     }
 
     fn is_masking(&self) -> bool {

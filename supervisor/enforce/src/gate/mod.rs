@@ -51,6 +51,8 @@ pub enum Exemption {
     OwnProcess,
     /// A listing of a directory, which Landlock judges.
     Listing,
+    /// A descriptor that stands for a refusal, since nothing can be read from it.
+    Unreadable,
     /// A System V object that the session made.
     OwnIpcObject,
     /// A socket that is not connected yet, or a listener on loopback.

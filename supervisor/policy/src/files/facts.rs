@@ -33,8 +33,8 @@ pub trait FileFacts {
     fn has_secrets_on_disk(&self, _mask: &Mask) -> bool {
         false
     }
-    /// If git is at work on a file that it may commit, and has a claim to the masked values there, what that claim is.
-    fn claim_of_git(&self, _mask: &Mask) -> Option<GitClaim> {
+    /// The masked values of a file that git may commit, if none of them seems to be a secret.
+    fn doubts_for_git(&self, _mask: &Mask) -> Option<Doubts> {
         None
     }
     /// Whether the caller will put placeholders in what is read, and take them out of what is written.
@@ -52,12 +52,11 @@ pub trait FileFacts {
     }
 }
 
-/// Why git may get a masked file as it is.
-pub enum GitClaim {
-    /// The index has this content already, so git can show it without the file.
-    Staged,
-    /// Each masked value is a mere doubt. It has their names, and the hash of the content.
-    Doubts { names: String, version: String },
+/// The values of a file that are masked only because they are not plainly harmless.
+pub struct Doubts {
+    pub names: String,
+    /// The hash of the file's content.
+    pub version: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
@@ -65,7 +64,7 @@ pub enum GitClaim {
 pub enum Fact {
     /// The file does not exist yet, or this session made it.
     MadeBySession,
-    /// Its content is what `HEAD` had at that path when the session started.
+    /// Its content is what `HEAD` had at that path when the session started, or git reads it and has it staged.
     SameAsHead,
     /// Git writes it in a repository or worktree that this session made, in a directory whose name has no leading dot.
     InNewCheckout,

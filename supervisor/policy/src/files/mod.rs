@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 pub use aliases::{Link, is_kernels};
 use base::paths;
 use bstr::ByteSlice;
-pub use facts::{Assume, Fact, FileFacts, GitClaim, is_public_pem};
+pub use facts::{Assume, Doubts, Fact, FileFacts, is_public_pem};
 pub use scope::Scope;
 use wildmatch::WildMatch;
 
@@ -35,7 +35,6 @@ static DRAFT: Rule = Rule::block("self-protection", "it belongs to supervise its
 static GRANT_ROOT: Rule =
     Rule::block("grant-root", "a later session would be granted whatever took this path's place", Remedy::Never);
 
-static GIT_STAGED: Rule = Rule::allow("git-staged", "git's index has this content already");
 static GIT_UNMASKED: Rule = Rule::fixed(
     "git-unmasked",
     Decision::Review,
@@ -69,7 +68,7 @@ pub fn lacks_grant(rule: &Rule) -> bool {
 
 /// Whether the rule lets git read a masked file as it is.
 pub fn unmasks(rule: &Rule) -> bool {
-    [&GIT_STAGED, &GIT_UNMASKED].into_iter().any(|known| std::ptr::eq(rule, known))
+    std::ptr::eq(rule, &GIT_UNMASKED)
 }
 
 /// Whether the rule comes from a profile, and so would apply to the same file in another directory.
@@ -205,16 +204,12 @@ impl FilePolicy {
             && reading
             && !is_masking
             && let Some((_, mask)) = self.mask_of(path, reading, facts).filter(|(rule, _)| !rule.locked)
-            && let Some(claim) = facts.claim_of_git(mask).filter(|_| can_mask())
+            && can_mask()
+            && let Some(Doubts { names, version }) = facts.doubts_for_git(mask)
         {
-            let claimed: Verdict<'_> = match claim {
-                GitClaim::Staged => (&GIT_STAGED).into(),
-                GitClaim::Doubts { names, version } => {
-                    Verdict { version: Some(version), ..Verdict::about(&GIT_UNMASKED, names) }
-                }
-            };
+            let question = Verdict { version: Some(version), ..Verdict::about(&GIT_UNMASKED, names) };
             let others: Verdict<'_> = by_rules(true).into();
-            verdict = if others.allows() { claimed } else { others };
+            verdict = if others.allows() { question } else { others };
         }
         if verdict.decision() == Decision::Review {
             verdict = verdict.or_stricter(granted().into());

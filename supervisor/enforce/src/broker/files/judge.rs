@@ -14,6 +14,7 @@ use sys::fs;
 
 use super::Files;
 use super::git_failure::note_refusal;
+use super::git_reads::GitRead;
 use crate::broker::call::Call;
 use crate::broker::resolve::Node;
 use crate::broker::wait::Wait;
@@ -33,8 +34,7 @@ pub(super) struct BrokerProvenance<'a> {
     files: &'a Files,
     caller: &'a Caller,
     node: Option<&'a Node>,
-    /// The content of `node`, if it has been read for a git that could commit it.
-    content: Option<&'a [u8]>,
+    git_read: Option<&'a GitRead>,
 }
 
 impl Provenance for BrokerProvenance<'_> {
@@ -64,7 +64,7 @@ impl Provenance for BrokerProvenance<'_> {
     }
 
     fn is_gits_work(&self, path: &Path) -> bool {
-        self.content.is_some() && self.node.is_some_and(|node| node.path == path && node.stat.links == 1)
+        self.git_read.is_some() && self.node.is_some_and(|node| node.path == path && node.stat.links == 1)
     }
 
     fn vault(&self) -> Option<(&Vault, bool)> {
@@ -77,7 +77,7 @@ impl Provenance for BrokerProvenance<'_> {
 
     fn content(&self, _: &Path) -> Option<Vec<u8>> {
         let node: &Node = self.node.filter(|node| node.stat.is_file())?;
-        match self.content {
+        match self.git_read.and_then(|read| read.content.as_deref()) {
             Some(content) => (content.len() as u64 <= rules::MAX_COMPARED).then(|| content.to_vec()),
             None => self.files.readable_content(node, rules::MAX_COMPARED).ok(),
         }
@@ -92,7 +92,7 @@ pub struct Judged<'s> {
 
 impl Files {
     pub(super) fn provenance<'a>(&'a self, caller: &'a Caller, node: Option<&'a Node>) -> BrokerProvenance<'a> {
-        BrokerProvenance { files: self, caller, node, content: None }
+        BrokerProvenance { files: self, caller, node, git_read: None }
     }
 
     /// Returns the verdict on a file access, without recording it or asking anyone.
@@ -101,11 +101,8 @@ impl Files {
         if self.wait_for_draft(call, path, node) {
             return Failure::TimedOut.verdict();
         }
-        let read = call.read_for_git.borrow();
-        let seen = BrokerProvenance {
-            content: read.as_ref().map(|it| &it.content[..]),
-            ..self.provenance(&call.caller, node)
-        };
+        let read = call.git_read.borrow();
+        let seen = BrokerProvenance { git_read: read.as_ref(), ..self.provenance(&call.caller, node) };
         call.session
             .gate()
             .decide_file(&Facts::new(path, call.inspector(), &seen).masking(call.is_masking.get()), access)
@@ -140,10 +137,10 @@ impl Files {
     pub(super) fn admit(call: &Call<'_>, path: &Path, access: Access<'_>, verdict: &Verdict<'_>) -> Outcome<Permit> {
         let admitted: Outcome<Permit> =
             call.admit(&Action::File { path, access, facts: &rules::Assume(false) }, verdict);
-        admitted.inspect_err(|stop| {
-            if !matches!(access, Access::Read) {
-                note_refusal(call, path, stop)
-            }
+        admitted.inspect_err(|stop| match (access, stop) {
+            (Access::Read, Stop::Fail(_)) => call.git_read.borrow_mut().iter_mut().for_each(|it| it.is_refused = true),
+            (Access::Read, _) => {}
+            _ => note_refusal(call, path, stop),
         })
     }
 

@@ -22,12 +22,6 @@ use crate::tasks::Caller;
 /// A mask, and the rule that has it.
 pub(super) type Masking<'s> = (&'s Rule, &'s Mask);
 
-pub struct ReadForGit {
-    pub content: Vec<u8>,
-    /// The verdict lets git see the masked values.
-    is_shown: bool,
-}
-
 pub(super) fn may_be_committed(policy: &FilePolicy, path: &Path) -> bool {
     policy.is_writable(path) && is_in_working_tree(path)
 }
@@ -76,12 +70,12 @@ impl Files {
 
     /// Judges the reading of a file that has a mask.
     pub(super) fn judge_masked(&self, call: &Call<'_>, node: &Node, access: Access<'_>) -> Outcome<Permit> {
-        Self::begin_masking(call, &node.path);
-        let content: Option<Vec<u8>> =
-            (!call.is_masking.get()).then(|| self.readable_content(node, MAX_SIZE).ok()).flatten();
-        call.read_for_git.replace(content.map(|content| ReadForGit { content, is_shown: false }));
+        call.is_masking.set(call.git_read.borrow().is_none());
+        if let Some(read) = call.git_read.borrow_mut().as_mut() {
+            read.content = self.readable_content(node, MAX_SIZE).ok();
+        }
         let Judged { verdict, permit } = self.judge_file(call, node, access)?;
-        call.read_for_git.borrow_mut().iter_mut().for_each(|read| read.is_shown = unmasks(verdict.rule));
+        call.git_read.borrow_mut().iter_mut().for_each(|read| read.is_shown = unmasks(verdict.rule));
         Ok(permit)
     }
 
@@ -101,9 +95,13 @@ impl Files {
         version: Option<Vec<u8>>,
     ) -> Outcome<Vec<u8>> {
         let file: MaskedFile<'_> = self.masked_file(call, node, mask);
-        let is_for_git: bool = call.read_for_git.borrow().is_some();
-        let (real, is_shown): (Vec<u8>, bool) = match call.read_for_git.take() {
-            Some(ReadForGit { content, is_shown }) => (content, is_shown),
+        let is_for_git: bool = call.git_read.borrow().is_some();
+        let judged = call.git_read.borrow_mut().as_mut().and_then(|read| Some((read.content.take()?, read.is_shown)));
+        let (real, is_shown): (Vec<u8>, bool) = match judged {
+            Some((content, is_shown)) => {
+                let is_shown: bool = is_shown || self.session.vault.was_staged(&content);
+                (content, is_shown)
+            }
             None => (self.readable_content(node, MAX_SIZE)?, false),
         };
         if is_shown && version.is_none() {

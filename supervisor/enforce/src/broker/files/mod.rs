@@ -10,6 +10,7 @@ mod directories;
 mod drafts;
 mod git_directories;
 mod git_failure;
+mod git_reads;
 mod install;
 mod irreplaceable;
 mod judge;
@@ -36,8 +37,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use git_reads::GitRead;
 pub use locks::{ChangeGuard, NameLock, take_time_held};
-pub use masks::ReadForGit;
 pub use mixed::Versions;
 use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
@@ -168,7 +169,7 @@ impl Files {
 
     pub fn end_call(&self, call: &Call<'_>) {
         call.is_masking.set(false);
-        call.read_for_git.take();
+        call.git_read.take();
         let Held { changes, reservation, copied_up, deleted } = call.held.take();
         if reservation.is_some() {
             call.inspection.wait_in_place(false);

@@ -24,6 +24,7 @@ use super::Files;
 use super::caches::discard;
 use super::checkouts::is_checkout;
 use super::directories::is_listing;
+use super::git_reads::git_read;
 use super::masks::Masking;
 use super::metadata::note_set_id;
 use super::save::{InPlace, Prepared};
@@ -103,8 +104,11 @@ impl Files {
         let is_exclusive: bool = creates && flags.contains(OFlag::O_EXCL);
         let follows: bool = !is_exclusive && !flags.contains(OFlag::O_NOFOLLOW);
         if !creates && !is_writing(flags) {
-            let judge = || self.judge_open(call, self.procfs.resolve_at(call, at, follows, false)?.existing()?, flags);
-            return self.finish_open(call, self.names.look(call, judge)?, flags);
+            let judge =
+                || self.judge_open(call, at, self.procfs.resolve_at(call, at, follows, false)?.existing()?, flags);
+            let opened: Outcome =
+                self.names.look(call, judge).and_then(|opening| self.finish_open(call, opening, flags));
+            return self.fail_git_at_reading(call, at, flags, opened);
         }
 
         self.lock_changes(call);
@@ -121,7 +125,7 @@ impl Files {
                 Found::Node(node) if is_writing(flags) && call.session.caches.discards(&node.path) => {
                     discard(call, flags)
                 }
-                Found::Node(node) => self.finish_open(call, self.judge_open(call, node, flags)?, flags),
+                Found::Node(node) => self.finish_open(call, self.judge_open(call, at, node, flags)?, flags),
                 Found::Free(_) if !creates => Err(Errno::ENOENT.into()),
                 Found::Free(location) => match self.create(call, &location, flags, mode) {
                     Err(Stop::Fail(Errno::EEXIST)) if !is_exclusive => continue,
@@ -146,7 +150,7 @@ impl Files {
             let is_same: bool =
                 self.procfs.lookup(call, at.directory, &at.path, follows).is_ok_and(|it| it.stat.id == node.stat.id);
             match (node.stat.is_dir() || node.stat.is_file() && !is_same) && is_readable() {
-                true => self.judge_open(call, node, for_reading).map(Some),
+                true => self.judge_open(call, at, node, for_reading).map(Some),
                 false if is_same => Ok(None),
                 false => call.require_answers().and_then(|()| Err(call.unlisted(Errno::ENOSYS))),
             }
@@ -157,9 +161,9 @@ impl Files {
         }
     }
 
-    fn judge_open(&self, call: &Call<'_>, node: Node, flags: OFlag) -> Outcome<Opening<'_>> {
+    fn judge_open(&self, call: &Call<'_>, at: &PathAt, node: Node, flags: OFlag) -> Outcome<Opening<'_>> {
         check_kind(&node, flags)?;
-        call.read_for_git.take();
+        call.git_read.take();
         self.require_filled(call, &node.path, is_writing(flags))?;
         if let Some(terminal) = self.terminals.find(call, &node)? {
             return Ok(Opening::Terminal(terminal, call.exempt(Exemption::OwnTerminal)));
@@ -184,6 +188,7 @@ impl Files {
         } else {
             masking = self.mask_for_reading(call, &node);
             call.is_masking.set(false);
+            call.git_read.replace(git_read(call, at, &node, masking.map(|(_, mask)| mask)));
             match masking {
                 Some(_) => self.judge_masked(call, &node, access)?,
                 None => self.judge_file(call, &node, access)?.permit,
