@@ -1,6 +1,7 @@
 //! The secret scanner. It redacts text that is shown, and finds secrets in data that is about to be sent.
 
 mod formats;
+mod names;
 pub mod prose;
 pub mod values;
 pub mod vocabulary;
@@ -37,7 +38,7 @@ fn secret_part<'v>(name: &str, value: &'v [u8]) -> Option<&'v [u8]> {
         return (!is_word(password)).then_some(password);
     }
     if value.contains_str("://") {
-        return values::names_secret_url(name).then_some(value);
+        return names::names_secret_url(name).then_some(value);
     }
     (!is_word(value) && values::seems_secret(name, value)).then_some(value)
 }

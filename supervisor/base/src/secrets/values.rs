@@ -4,50 +4,10 @@ use std::ops::Range;
 
 use bstr::ByteSlice;
 
+use super::names::*;
+pub use super::names::{is_of_known_tool, is_secret_name};
 use super::vocabulary::{has_only_known_words, is_known_word};
 use super::{formats, prose};
-
-/// A name suggests a secret if one of its words ends in one of these, or in its plural.
-const SECRET_WORDS: &str = "KEY TOKEN SECRET PASS PASSWORD PASSWD PASSPHRASE PASSCODE PINCODE PWD PW CREDENTIAL CRED AUTH AUTHORIZATION COOKIE SALT";
-/// These suggest one only as a whole word.
-const SHORT_SECRET_WORDS: &str = "PAT PIN OTP CVV CVC SIG SIGNATURE";
-/// With one of these in its name, an option takes no mere choice.
-const LOGIN_WORDS: &str = "LOGIN CODE ACCESS SESSION LICENSE PHRASE UNLOCK BEARER";
-/// Under a name that ends in one of these, even a number or a usual word may open something.
-const CODE_WORDS: &str = "CODE LOGIN UNLOCK PHRASE";
-/// If a name contains one of these, its URL is itself the secret.
-const SECRET_URLS: &str = "WEBHOOK DSN";
-/// A name that ends in one of these is not that of a secret, even if its value looks random.
-const PLAIN_ENDINGS: &str = "ID SHA COMMIT REF BRANCH TAG SLUG NAME VERSION HOST USER OWNER ACTOR REGION PROFILE PROJECT \
-    BUCKET JOB TYPE MODE METHOD MECHANISM HELPER MODEL ASKPASS SIGNINGKEY STDIN HOTKEY AUTHSOURCE ALIAS SAMESITE";
-/// With one of these endings too, a value of ordinary words is plainly harmless.
-const SETTING_ENDINGS: &str = "ENV ENVIRONMENT STAGE LEVEL LOG DEBUG TITLE LABEL MESSAGE GREETING DESCRIPTION LANG LANGUAGE \
-    LOCALE TZ ZONE DOMAIN ORIGIN ORIGINS HOSTS ADDR ADDRESS EMAIL FROM DIR PATH FILE ROOT PREFIX DRIVER ADAPTER DIALECT \
-    ENGINE BACKEND PROVIDER CONNECTION CHANNEL DATABASE DB SCHEMA TABLE QUEUE FORMAT ALGORITHM THEME MODULE APP OPTIONS FLAGS \
-    STORE DISK CHARSET COLLATION ENCODING BROKERS SERVER SERVERS MAILER CURRENCY COUNTRY STRATEGY SCOPE SCOPES INDEX TOPIC \
-    VENDOR ENDPOINT EXPORTER POOL PROFILES ACTIVE WORKSPACE RUNTIME ORGANIZATION ORG TENANT PREFERENCE DB_CLIENT REDIS_CLIENT \
-    DOMAINS SERVICE REALM IMAGE ALLOW_HEADERS";
-/// With one of these, any `word:number` is a host and its port.
-const ADDRESS_ENDINGS: &str =
-    "URL URLS URI URIS PROXY NODES ENDPOINTS ADDRS ADDRESSES PEERS SEEDS UPSTREAM BIND LISTEN CONNECT DISPLAY";
-/// The endings of the settings of shells, build tools and MCP servers, whose values can have any form.
-const TOOL_ENDINGS: &str = "PS0 PS1 PS2 PS3 PS4 PROMPT COMMAND CMD OPTS ARGS TERM EDITOR VISUAL PAGER BROWSER SHELL COLOR COLORS STYLE \
-    HISTCONTROL HISTIGNORE LC_ALL LC_CTYPE LC_COLLATE LC_TIME TOOLCHAIN TARGET PLATFORM ARCH GOOS CC CXX GENERATOR WRAPPER \
-    LAUNCHER LINKER PYTHON HOME PROXY TAGS CONTEXT NAMESPACE DESKTOP TTY TRANSPORT OUTPUT CONF PROTOCOLS PROTOCOL \
-    MIRROROF POLICY LAYOUT GROUP JDK INIT-LICENSE PATTERN RESOLUTION AUTHOR SPEC PACKAGE PACKAGES FOLDER FEATURES \
-    TOOLS TOOLSETS GOPRIVATE GONOSUMDB ARCHITECTURES ARCH_LIST FEATURE DEPRECATED LIBC OMIT TUNABLES MISSING EXISTS \
-    FMT WORDCHARS RUBYOPT BINARY EXCLUDE LIMITS BEHAVIOR PRERELEASE REGEX PATTERNS ACCEPT BLOCK_SIZE MAPPINGS \
-    CHANNELS SOLVER PRIORITY DEPENDENCIES DIRS REPOSITORY REPO DIRECTORY DEVICE VIEWPORT-SIZE CAPS CAPABILITIES LOCATION \
-    NETWORK ENTRYPOINT VOLUME MOUNT WORKDIR EXTRA WITH LIBRARY COLLECTION CLUSTER CATEGORIES SERVICES PLUGINS \
-    COMPLETE BUFFER REPLY";
-/// The starts of the variables of common tools.
-const TOOL_STARTS: &str = "LC_ LESS HIST XDG_ DEBIAN_ PIP_ UV_ PYTHON PYTORCH_ CUDA_ CONDA_ PYENV_ NODE_ NVM_ CARGO_ RUST \
-    CGO_ GOEXPERIMENT CMAKE_ JAVA_ GRADLE_ MAVEN_ DOTNET_ HOMEBREW_ FZF_ BAT_ ZSH_ GTK_ QT_ OMP_ TF_CPP_ \
-    org.gradle. kotlin. android.";
-const UNITS: &str = "SEC MIN HOUR HOURS DAY DAYS KIB MIB GIB";
-const SWITCHES: &str = "TRUE FALSE YES NO ON OFF NULL NONE 0 1 BASIC BEARER";
-/// The words that may stand before a token in an `Authorization` header.
-const SCHEMES: &str = "BEARER BASIC TOKEN";
 
 /// What becomes of a value that neither seems to be a secret nor is plainly harmless.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,15 +25,11 @@ pub enum Doubt {
 impl Doubt {
     fn hides(self, name: &str, value: &[u8]) -> bool {
         let is_of_tool = || {
-            ends_in(TOOL_ENDINGS, name.trim_end_matches("[]"))
-                || is_one_of("OS FC LD AR IFS", name.as_bytes())
-                || is_of_known_tool(name)
+            TOOL_ENDINGS.end(name.trim_end_matches("[]")) || TOOL_NAMES.has(name.as_bytes()) || is_of_known_tool(name)
         };
         let is_setting = || names_setting(name) || is_of_tool() || has_form_of_setting(value);
-        let is_choice = || {
-            value.fields().all(|word| prose::kind_of(word) == prose::Kind::Ordinary)
-                && !words(name).any(|word| is_one_of(LOGIN_WORDS, word.as_bytes()))
-        };
+        let is_choice =
+            || value.fields().all(|word| prose::kind_of(word) == prose::Kind::Ordinary) && !LOGIN_WORDS.are_in(name);
         !is_plainly_harmless(name, value)
             && match self {
                 Self::Hide => !((names_setting(name) || is_of_tool()) && has_only_common_words(value)),
@@ -91,38 +47,6 @@ fn has_only_common_words(value: &[u8]) -> bool {
     value.split(|byte| b" ,=".contains(byte)).all(is_common) && !words(&value.to_str_lossy()).any(is_secret_word)
 }
 
-pub fn is_of_known_tool(name: &str) -> bool {
-    TOOL_STARTS.split(' ').any(|start| name.starts_with(start))
-}
-
-fn is_one_of(list: &str, text: &[u8]) -> bool {
-    list.split(' ').any(|word| text.eq_ignore_ascii_case(word.as_bytes()))
-}
-
-fn ends_in(list: &str, text: &str) -> bool {
-    let ends =
-        |word: &str| Some(&text.as_bytes()[text.len().checked_sub(word.len())?..]).filter(|it| is_one_of(word, it));
-    list.split(' ').any(|word| ends(word).is_some())
-}
-
-fn words(name: &str) -> impl DoubleEndedIterator<Item = &str> {
-    name.split(|character: char| !character.is_ascii_alphabetic()).filter(|word| !word.is_empty())
-}
-
-fn is_secret_word(word: &str) -> bool {
-    ends_in(SECRET_WORDS, word)
-        || ends_in(SECRET_WORDS, word.trim_end_matches(['s', 'S']))
-        || is_one_of(SHORT_SECRET_WORDS, word.as_bytes())
-}
-
-pub fn is_secret_name(name: &str) -> bool {
-    words(name).any(is_secret_word) && !ends_in(PLAIN_ENDINGS, name)
-}
-
-pub(super) fn names_secret_url(name: &str) -> bool {
-    SECRET_URLS.split(' ').any(|word| name.to_ascii_uppercase().contains(word))
-}
-
 /// A name such as `my-server-01` is made of words and numbers, and a key is not.
 fn looks_random(value: &[u8]) -> bool {
     let is_mixed =
@@ -138,15 +62,16 @@ fn is_path(name: &str, value: &[u8]) -> bool {
     let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || !byte.is_ascii() || b"/._-~${}:@ ".contains(byte);
     let is_base64: bool = value.iter().all(|byte| byte.is_ascii_alphanumeric() || b"+/=".contains(byte))
         && value.iter().filter(|byte| byte.is_ascii_uppercase()).count() > value.len() / 5;
+    let signs: &str = if PASSWORD_WORDS.are_in(name) { "/" } else { "/." };
     let is_likely =
-        || !is_secret_name(name) || value.rfind_byteset("/.").is_some_and(|at| at > 0) && value.iter().all(is_plain);
+        || !is_secret_name(name) || value.rfind_byteset(signs).is_some_and(|at| at > 0) && value.iter().all(is_plain);
     starts.iter().any(|start| value.starts_with(start.as_bytes()))
         && (name.ends_with("OLDPWD") || name == "PWD" || !is_base64 && is_likely())
 }
 
 /// Whether the whole value is a secret, as far as its name and shape tell.
 pub(super) fn seems_secret(name: &str, value: &[u8]) -> bool {
-    !is_path(name, value) && (is_secret_name(name) || looks_random(value) && !ends_in(PLAIN_ENDINGS, name))
+    !is_path(name, value) && (is_secret_name(name) || looks_random(value) && !PLAIN_ENDINGS.end(name))
 }
 
 /// Whether the value only says where to get the real one, as `${TOKEN}`, `$(pass show a)` and `{env:TOKEN}` do.
@@ -165,13 +90,9 @@ fn is_reference(value: &[u8]) -> bool {
 fn is_number(value: &[u8]) -> bool {
     let number: &[u8] = value.trim_end_with(|it| it.is_ascii_alphabetic());
     let is_short = |part: &[u8]| (1..=7).contains(&part.len()) && part.iter().all(u8::is_ascii_digit);
-    (value.len() - number.len() <= 2 || !number.is_empty() && is_one_of(UNITS, &value[number.len()..]))
+    (value.len() - number.len() <= 2 || !number.is_empty() && UNITS.has(&value[number.len()..]))
         && number.len() <= 21
         && number.split(|byte| b".:,".contains(byte)).all(is_short)
-}
-
-fn names_setting(name: &str) -> bool {
-    ends_in(PLAIN_ENDINGS, name) || ends_in(SETTING_ENDINGS, name)
 }
 
 /// Whether each piece between two signs is a word or a number, with at most so many `changes` between letters and digits.
@@ -228,7 +149,7 @@ fn is_plainly_harmless(name: &str, value: &[u8]) -> bool {
         |text: &[u8]| text.iter().all(|it| it.is_ascii_lowercase() || it.is_ascii_digit() || b".-".contains(it));
     // `admin:1234` has the form of an address too, so the name or the host must say that it is one.
     let is_known_host = |host: &[u8]| {
-        ends_in(ADDRESS_ENDINGS, name)
+        ADDRESS_ENDINGS.end(name)
             || host.is_empty()
             || is_number(host)
             || is_location(host)
@@ -254,22 +175,25 @@ fn is_plainly_harmless(name: &str, value: &[u8]) -> bool {
 
 /// The parts of `value` that must not be shown. They may overlap, and are in no order.
 pub fn secret_parts(name: &str, value: &[u8], doubt: Doubt) -> Vec<Range<usize>> {
-    let start: usize = value.find_byte(b' ').filter(|&at| is_one_of(SCHEMES, &value[..at])).map_or(0, |at| at + 1);
+    let start: usize = value.find_byte(b' ').filter(|&at| SCHEMES.has(&value[..at])).map_or(0, |at| at + 1);
     shifted(parts_after_scheme(name, &value[start..], doubt), start).collect()
 }
 
 fn parts_after_scheme(name: &str, value: &[u8], doubt: Doubt) -> Vec<Range<usize>> {
+    let has_only_digits: bool = value.iter().all(u8::is_ascii_digit);
+    let is_amount = || has_only_digits && value.len() <= 12 && AMOUNT_WORDS.are_in(name);
     let is_pin = || {
-        !value.contains(&b',')
-            && words(name).next_back().is_some_and(|last| is_secret_word(last) && !ends_in("TOKENS", last))
+        let is_last = |last: &str| is_secret_word(last) && !last.to_ascii_uppercase().ends_with("TOKENS");
+        !value.contains(&b',') && words(name).next_back().is_some_and(is_last)
+            || has_only_digits && value.len() > 3 && is_secret_name(name) && !is_amount()
     };
-    if value.is_empty() || is_one_of(SWITCHES, value) {
+    if value.is_empty() || SWITCHES.has(value) {
         return Vec::new();
     }
     if doubt != Doubt::Show && may_be_code(name, value) {
         return std::iter::once(0..value.len()).collect();
     }
-    if is_number(value) && !is_pin() {
+    if (is_number(value) || is_amount()) && !is_pin() {
         return Vec::new();
     }
     match value
@@ -290,13 +214,13 @@ fn may_be_code(name: &str, value: &[u8]) -> bool {
     let mut words = words(name);
     value.len() > 3
         && value.iter().all(u8::is_ascii_alphanumeric)
-        && words.next_back().is_some_and(|last| is_one_of(CODE_WORDS, last.as_bytes()))
+        && words.next_back().is_some_and(|last| CODE_WORDS.has(last.as_bytes()))
         && !words.next_back().is_some_and(names_setting)
 }
 
 /// `AUTH_DRIVER=session` chooses how a secret is used, and is none itself. `DB_PASSWORD_PROD=master` is one.
 fn is_choice_about_secret(name: &str, value: &[u8]) -> bool {
-    let names_value = |word: &str| is_secret_word(word) && !is_one_of("AUTH AUTHORIZATION COOKIE", word.as_bytes());
+    let names_value = |word: &str| is_secret_word(word) && !METHOD_WORDS.has(word.as_bytes());
     is_known_word(value)
         && !value.iter().any(u8::is_ascii_uppercase)
         && !words(name).any(names_value)
@@ -305,16 +229,15 @@ fn is_choice_about_secret(name: &str, value: &[u8]) -> bool {
 
 /// The passwords in words such as `user:password@host`. Under some names, `user/password@host` and `user:password` count too.
 fn passwords_in_logins(name: &str, value: &[u8]) -> Vec<Range<usize>> {
-    let signs: &str = if ends_in("CONN CONNECTION DB DATABASE", name) { ":/" } else { ":" };
+    let signs: &str = if CONNECTION_ENDINGS.end(name) { ":/" } else { ":" };
     let password = |word: Range<usize>| {
         let text: &[u8] = &value[word.clone()];
-        let end: usize = text.rfind_byte(b'@').or(ends_in("USER USERNAME", name).then_some(text.len()))?;
+        let end: usize = text.rfind_byte(b'@').or(USER_ENDINGS.end(name).then_some(text.len()))?;
         let start: usize = text[..end].find_byteset(signs)? + 1;
         let is_id: bool = end == text.len() && is_number(&text[start..]);
         let is_paths: bool = text[..end].contains(&b'/') && b"/$~.".contains(&text[0]);
         // A prompt has `\u@\h` or `%n@%m`.
-        let is_prompt: bool =
-            matches!(text.get(end + 1), Some(b'\\' | b'%')) || ends_in("PS0 PS1 PS2 PS3 PS4 PROMPT", name);
+        let is_prompt: bool = matches!(text.get(end + 1), Some(b'\\' | b'%')) || PROMPT_ENDINGS.end(name);
         let is_login: bool =
             !is_prompt && !text.contains_str("://") && !is_id && !is_paths && !is_reference(&text[start..end]);
         is_login.then_some(word.start + start..word.start + end)
@@ -366,7 +289,12 @@ fn in_url(name: &str, url: &[u8], start: usize, doubt: Doubt) -> Vec<Range<usize
     let colon: Option<usize> = url[login.clone()].find_byte(b':').map(|at| start + at);
     let user: Range<usize> = start..colon.unwrap_or(login.end);
     // A package index takes a token as the user's name.
-    let may_be_token: bool = names_secret_url(name) || doubt != Doubt::Show && url.starts_with(b"http");
+    let has_no_users: bool = ["redis", "nats"].iter().any(|scheme| url.starts_with(scheme.as_bytes()));
+    let name_of_user: &[u8] = &url[user.clone()];
+    let is_odd: bool = !is_made_of_words(name_of_user, 2) && !name_of_user.contains_str("%40")
+        || name_of_user.len() >= 16 && name_of_user.iter().any(u8::is_ascii_digit);
+    let may_be_token: bool =
+        names_secret_url(name) || has_no_users || is_odd || doubt != Doubt::Show && url.starts_with(b"http");
     let is_token: bool = user.len() >= 20 || looks_random(&url[user.clone()]) || colon.is_none() && may_be_token;
     let mut found: Vec<Range<usize>> = colon.map(|colon| colon + 1..login.end).into_iter().collect();
     found.extend(is_token.then_some(user));
