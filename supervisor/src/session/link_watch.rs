@@ -8,9 +8,11 @@ use std::fs::Metadata;
 use std::mem;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Once;
 use std::time::{Duration, SystemTime};
 
 use base::recent::Recent;
+use base::text::say;
 use base::{files, paths};
 use enforce::link_search::Watcher;
 use nix::errno::Errno;
@@ -71,6 +73,13 @@ pub struct LinkWatch {
     changed: Condvar,
 }
 
+/// Tells the user, once, that a directory is left to the repeated search.
+pub fn complain(errno: Errno) {
+    static TOLD: Once = Once::new();
+    let why: &str = if errno == Errno::ENOSPC { "raise fs.inotify.max_user_watches" } else { errno.desc() };
+    TOLD.call_once(|| say(&format!("a symlink that you make may be found late, since inotify cannot be used: {why}")));
+}
+
 impl LinkWatch {
     pub fn new() -> nix::Result<Self> {
         let limit: Option<usize> =
@@ -95,7 +104,12 @@ impl LinkWatch {
         if state.watches.len() >= self.max_watches && !state.ids.contains(&id) {
             return;
         }
-        let Ok(watch) = self.inotify.add_watch(directory, flags) else { return };
+        let watch: WatchDescriptor = match self.inotify.add_watch(directory, flags) {
+            Ok(watch) => watch,
+            // The directory has gone, or cannot be searched either.
+            Err(Errno::ENOENT | Errno::ENOTDIR | Errno::EACCES | Errno::ELOOP) => return,
+            Err(errno) => return complain(errno),
+        };
         state.ids.insert(id);
         let names: &mut Vec<PathBuf> =
             &mut state.watches.entry(watch).or_insert(Watched { id, names: Vec::new() }).names;

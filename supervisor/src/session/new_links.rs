@@ -6,17 +6,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use base::text::say;
 use enforce::Session;
 use enforce::broker::Broker;
 use enforce::link_search::{Part, Watcher};
-use nix::errno::Errno;
 use policy::Policy;
 use policy::files::Link;
 use profile::links::{Found, Search};
 use rustc_hash::FxHashSet;
 
-use super::link_watch::{LinkWatch, News};
+use super::link_watch::{LinkWatch, News, complain};
 
 /// A process that has had a watch takes many milliseconds longer to exit, and a short session is over by this time.
 const FIRST_WATCH: Duration = Duration::from_millis(100);
@@ -79,10 +77,7 @@ impl Protector {
 
     /// `listed` are the directories that the first search has listed since it `started`.
     fn start_watch(&self, listed: &[PathBuf], started: SystemTime) -> Option<Arc<LinkWatch>> {
-        let complain = |errno: &Errno| {
-            say(&format!("a symlink that you make may be found late, since inotify cannot be used: {}", errno.desc()))
-        };
-        let watch: Arc<LinkWatch> = Arc::new(LinkWatch::new().inspect_err(complain).ok()?);
+        let watch: Arc<LinkWatch> = Arc::new(LinkWatch::new().map_err(complain).ok()?);
         let (protector, own): (Self, Arc<LinkWatch>) = (self.clone(), watch.clone());
         let work = move || {
             for news in std::iter::repeat_with(|| own.next_news()) {

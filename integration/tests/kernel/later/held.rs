@@ -339,6 +339,21 @@ fn a_hook_that_is_a_link_to_a_file_of_the_same_name_protects_that_file() {
 }
 
 #[test]
+fn a_session_that_gets_no_watch_says_so_and_finds_a_new_link_by_its_search() {
+    for limit in ["watches", "instances"] {
+        let scene = Scene::new(User::Current);
+        scene.write("secret", format!("A_KEY={SECRET}\n"));
+        let session = "touch started; while grep -q $0 secret; do sleep 0.1; done";
+        let script = format!(
+            "echo 0 > /proc/sys/user/max_inotify_{limit}; supervise --timeout 20s -- sh -c '{session}' {SECRET} &
+            until test -e started; do sleep 0.1; done; sleep 0.3; ln -s secret .env; wait $!"
+        );
+        scene.write("../script", script);
+        scene.plain("unshare -Ur sh -e ../script").ok().says("may be found late");
+    }
+}
+
+#[test]
 fn a_link_that_the_user_makes_in_mid_session_protects_its_target() {
     for link in [
         "ln -s ../../script .git/hooks/pre-commit",
