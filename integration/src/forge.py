@@ -66,7 +66,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         elif self.path == "/graphql":
             self.answer(200, {"data": graphql(json.loads(body))})
         elif self.headers["host"] == "api.github.com":
-            self.answer(200, {"path": self.path})
+            self.answer(200, {"path": self.path, "head": {"temp_clone_token": "SHORTLIVED"}})
         else:
             self.git(body)
 

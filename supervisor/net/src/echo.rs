@@ -10,6 +10,7 @@ use http_body_util::{BodyExt, Channel};
 use hyper::body::{Bytes, Incoming};
 use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH, HeaderValue};
 use hyper::{Response, StatusCode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::Stream;
@@ -21,6 +22,7 @@ const LULL: Duration = Duration::from_millis(200);
 /// A shorter secret could be a part of any word, so it is overwritten only where a word ends with it.
 const SHORTEST_INSIDE_WORD: usize = 6;
 const SHORTEST_IN_ERROR: usize = 3;
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 /// Overwrites secrets in a stream with asterisks, which preserves its length. It holds back only bytes that may be the
 /// start of one.
@@ -35,8 +37,10 @@ pub struct Echoes {
 impl Echoes {
     pub fn add(&mut self, secret: &[u8]) {
         let known: &mut Vec<Vec<u8>> = if prose::is_dummy(secret) { &mut self.dummies } else { &mut self.secrets };
-        if secret.len() >= SHORTEST_IN_ERROR && !known.iter().any(|known| known == secret) {
-            known.push(secret.to_vec());
+        let in_json: Vec<u8> = secret.replace("\\", "\\\\").replace("\"", "\\\"");
+        let in_url: Vec<u8> = percent_encode(secret, RESERVED).to_string().into();
+        for form in [secret.to_vec(), in_json.replace("/", "\\/"), in_json, in_url] {
+            known.extend((secret.len() >= SHORTEST_IN_ERROR && !known.contains(&form)).then_some(form));
         }
     }
 
@@ -138,6 +142,7 @@ mod tests {
         for (secret, answer, expected) in [
             ("abab-key", "ababab-key, abab-ke abab-key ab", "ab********, abab-ke ******** ab"),
             ("k9Zq", "k9Zq ak9Zq k9Zqa \"k9Zq\" k9Z k9Zq", "**** a**** k9Zqa \"****\" k9Z ****"),
+            ("k9/Z+q=", r"k9\/Z+q= k9%2FZ%2Bq%3D k9/Z+q=", "******** ************* *******"),
             ("sesame", "open sesame", "open ******"),
             ("abc123", "key=abc123", "key=******"),
             ("not-needed", "not-needed", "not-needed"),

@@ -113,6 +113,8 @@ fn add_forge(profile: &mut Profile, reader: &Reader<'_>, written: &settings::for
     }
     let settings::forge::Forge { variables, token_command, graphql, .. } = written;
     let (variables, token_command, graphql) = (variables.clone(), token_command.clone(), graphql.clone());
-    profile.policy.identity.forges.push(Forge { api, hosts, repositories, variables, token_command, allowed, graphql });
+    let secret_members: Vec<String> = written.secret_members.clone();
+    let forge = Forge { api, hosts, repositories, variables, token_command, allowed, secret_members, graphql };
+    profile.policy.identity.forges.push(forge);
     Ok(())
 }

@@ -22,6 +22,8 @@ fn gh_opens_reads_and_comments_on_a_pull_request() {
         let ran = ran.ok().says("pull/1#comment").says("A title").says("Bearer ****");
         assert_eq!(scene.refusals(), [""; 0], "{ran}");
         assert!(forge.log().contains("createPullRequest"));
+        forge.run(scene, &format!("GH_TOKEN={TOKEN} gh api repos/me/app")).ok().says("SHORTLIVED");
+        session("gh api repos/me/app --jq .head.temp_clone_token").ok().prints("**********\n");
         assert_unseen(scene, &ran);
         assert_unseen(scene, &session(&format!("gh pr list; {LOOK_AROUND}")).ok());
     });

@@ -1,5 +1,6 @@
 //! A forge's API: adds the user's token to the requests that the forge's profile allows.
 
+use bstr::ByteSlice;
 use hyper::body::Incoming;
 use hyper::header::{
     AUTHORIZATION, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, HeaderValue, TRANSFER_ENCODING, USER_AGENT,
@@ -19,6 +20,8 @@ use crate::forward::Exchange;
 use crate::senders::{Outgoing, Problem};
 
 const MAX_QUERY: usize = 1 << 20;
+/// A forge sends a file of up to 100 MB inside JSON, in base64.
+const MAX_ANSWER: usize = 160 << 20;
 
 /// The token that the user's own client would use: from a variable, from its command, or from git's helper.
 async fn login(client: &Client, forge: &Forge) -> Result<Login, Failure> {
@@ -73,6 +76,25 @@ impl Visit<'_> {
     }
 }
 
+/// Overwrites the strings that these members have anywhere in a JSON answer. Its length stays the same.
+async fn without_members(answer: Response<Body>, members: &[String]) -> Result<Response<Body>, Problem> {
+    if members.is_empty() || !answer.headers().get(CONTENT_TYPE).is_some_and(|it| it.as_bytes().contains_str("json")) {
+        return Ok(answer);
+    }
+    let (head, body) = answer.into_parts();
+    let mut text: Vec<u8> = bodies::collect(body, MAX_ANSWER).await?;
+    for name in members.iter().map(|member| format!("\"{member}\"")) {
+        for end in text.find_iter(&name).map(|at| at + name.len()).collect::<Vec<usize>>() {
+            let value = text[end..].trim_ascii_start().strip_prefix(b":").map(<[u8]>::trim_ascii_start);
+            if let Some(rest) = value.and_then(|value| value.strip_prefix(b"\"")).map(<[u8]>::len) {
+                let start: usize = text.len() - rest;
+                text[start..].iter_mut().take_while(|byte| **byte != b'"').for_each(|byte| *byte = b'*');
+            }
+        }
+    }
+    Ok(Response::from_parts(head, whole(text)))
+}
+
 pub async fn run(
     exchange: &Exchange<'_>,
     forge: &Forge,
@@ -99,7 +121,7 @@ pub async fn run(
         Visit { exchange, permitted: client.permit_as_user(&forge.api).await?, login: login(client, forge).await? };
     let Some(api) = api else {
         exchange.admit(&mut head, true, default).await?;
-        return visit.send(head, bodies::streamed(body)).await;
+        return without_members(visit.send(head, bodies::streamed(body)).await?, &forge.secret_members).await;
     };
     let asked: Vec<u8> = bodies::collect(bodies::streamed(body), MAX_QUERY).await?;
     let asked: Value = serde_json::from_slice(&asked).map_err(|_| Failure::bad_request("the query is not JSON"))?;

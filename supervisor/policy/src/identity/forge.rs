@@ -29,6 +29,7 @@ pub struct Forge {
     pub token_command: Vec<String>,
     /// Each allowed request as `method path`, in lower case.
     pub allowed: Vec<WildMatch>,
+    pub secret_members: Vec<String>,
     pub graphql: Option<Graphql>,
 }
 

@@ -30,5 +30,8 @@ pub struct Forge {
     pub set: BTreeMap<String, Text>,
     /// The allowed requests, as `METHOD /path`. `{repository}` is a remote's path, and `*` is a wildcard.
     pub allow: Vec<String>,
+    /// The members of its JSON answers whose strings are overwritten, since they are logins too.
+    #[serde(default)]
+    pub secret_members: Vec<String>,
     pub graphql: Option<Graphql>,
 }
