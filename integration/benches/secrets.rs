@@ -9,7 +9,9 @@ const ROUNDS: usize = 7;
 const STARTS: usize = 60;
 const CREDENTIAL: &str = "[[credential]]\nid = 'own'\nvariables = ['OWN_KEY']\nurl = 'https://web.test'\n";
 const KEY: &str = "OWN_KEY=dummy-key-for-the-benchmark";
-/// Prints the microseconds that it takes to open, read and close a file.
+/// More files than a session remembers the secrets of.
+const FILES: usize = 100;
+/// Prints the microseconds that it takes to open, read and close one of the files, each in turn.
 const OPENS: &str = r#"#include <fcntl.h>
 #include <stdio.h>
 #include <time.h>
@@ -17,7 +19,7 @@ const OPENS: &str = r#"#include <fcntl.h>
 int main(int count, char **words) {
   struct timespec start, end; char buffer[8192];
   clock_gettime(CLOCK_MONOTONIC, &start);
-  for (int round = 0; round < 5000; round++) { int fd = open(words[1], O_RDONLY); if (read(fd, buffer, 8192) < 1) return 1; close(fd); }
+  for (int round = 0; round < 5000; round++) { int fd = open(words[1 + round % (count - 1)], O_RDONLY); if (read(fd, buffer, 8192) < 1) return 1; close(fd); }
   clock_gettime(CLOCK_MONOTONIC, &end);
   printf("%f", ((end.tv_sec - start.tv_sec) * 1e6 + (end.tv_nsec - start.tv_nsec) / 1e3) / 5000);
 }"#;
@@ -40,13 +42,20 @@ fn main() {
     scene.configure(CREDENTIAL);
     println!("| | without | with | ratio |\n|-|-|-|-|");
 
-    let lines: String =
-        (0..10).map(|n| format!("PORT_{n}=300{n}\nAPI_KEY_{n}=dummy-value-{n}-0123456789abcdef\n")).collect();
-    [".env", "plain"].iter().for_each(|name| scene.write(name, &lines));
+    for file in 0..FILES {
+        let line = |n: usize| format!("PORT_{n}=300{n}\nAPI_KEY_{n}=dummy-value-{file}-{n}-0123456789abcdef\n");
+        [".env", "plain"]
+            .map(|name| format!("{name}.{file}"))
+            .iter()
+            .for_each(|it| scene.write(it, (0..10).map(line).collect::<String>()));
+    }
     scene.compile("opens", OPENS);
-    compare("An open in a session, µs: masking 10 of 20 variables", ROUNDS, |is_masked| {
-        figure(&scene, &format!("supervise -- opens {}", if is_masked { ".env" } else { "plain" }))
-    });
+    for (what, ending) in [("one file again and again", "0"), ("a file that is parsed each time", "*")] {
+        compare(&format!("An open in a session, µs: {what}, with 10 of 20 variables masked"), ROUNDS, |is_masked| {
+            figure(&scene, &format!("supervise -- opens {}.{ending}", if is_masked { ".env" } else { "plain" }))
+        });
+    }
+    scene.plain("rm .env.* plain.*").ok();
 
     let serve: String =
         format!("truncate -s 1G large; exec openssl s_server -quiet -WWW -accept {PUBLIC}:443 -cert ../site.pem");

@@ -1,6 +1,8 @@
 //! Masked copies of the files that hold secrets.
 
+mod copies;
 mod git;
+mod hints;
 
 use supervise_integration::actor::Actor;
 use supervise_integration::*;
@@ -17,6 +19,8 @@ fn shows_no_secret(ran: Ran) -> Ran {
 fn each_known_file_is_read_with_its_structure_and_without_its_secret() {
     for (profile, file, content) in [
         ("default", "a/.env.local", "KEPT=1\nAPI_KEY=%"),
+        ("default", "shop.example/.env~", "KEPT=1\nDB_PASSWORD_USER=%"),
+        ("default", ".npmrc.bak", "KEPT=1\n//r.example/:_authToken=%"),
         ("default", ".envrc", "export KEPT=1 TOKEN=%"),
         ("default", ".npmrc", "KEPT=1\n//r.example/:_authToken=%"),
         ("default", "../.yarnrc.yml", "KEPT: 1\nnpmAuthToken: %"),
@@ -126,8 +130,6 @@ fn a_new_variable_is_a_question_and_keeps_the_real_values() {
         "cp .env .env.b; echo NEW=Own1 >> .env.b; mv .env.b .env",
         "cat .env > a; echo NEW=Own1 >> a; cp a .env",
         "python3 -c 'f = open(\".env\", \"r+\"); t = f.read(); f.seek(0); f.write(t + \"NEW=Own1\\n\")'",
-        // The placeholders are another session's.
-        "sed -E 's/masked-[0-9a-f]+/masked-0123456789abcdef/' .env > a; echo NEW=Own1 >> a; cat a > .env",
     ] {
         guard("secrets", &format!("printf '{ENV}' > .env"), way);
         each_user(|scene| {
@@ -181,27 +183,6 @@ fn reveal_gives_one_value_and_the_model_is_told_of_the_rest() {
 }
 
 #[test]
-fn keys_stay_refused_and_no_hint_names_one() {
-    for file in [
-        "../.ssh/id_ed25519",
-        "../.git-credentials",
-        "../.claude/.credentials.json",
-        "deploy.pem",
-        "terraform.tfstate",
-        "service-account.json",
-    ] {
-        each_user(|scene| {
-            scene.write(file, format!(r#"{{"claudeAiOauth": {{"accessToken": "{SECRET}"}}}}"#));
-            scene.plain(&format!("cat {file}")).says(SECRET);
-            let ran = shows_no_secret(scene.supervised(&[], &format!("cat {file}")).failed());
-            let hints = [ran.stderr, scene.cli(&["why", "--all"]).stdout].concat();
-            assert!(hints.contains("to permit") && !hints.contains("--read"), "{hints}");
-            assert!(!scene.cli(&["profile", "learn"]).stdout.contains("files.read"));
-        });
-    }
-}
-
-#[test]
 fn a_login_that_is_emptied_and_written_again_keeps_its_values() {
     each_user(|scene| {
         let login = format!(r#"{{"claudeAiOauth": {{"accessToken": "{SECRET}"}}}}"#);
@@ -210,17 +191,6 @@ fn a_login_that_is_emptied_and_written_again_keeps_its_values() {
             .supervised(&["--profile", "claude"], "f=~/.claude/.credentials.json; cp $f a; echo {} > $f; cp a $f")
             .ok();
         assert_eq!(scene.read("../.claude/.credentials.json"), login);
-    });
-}
-
-#[test]
-fn a_backup_brings_the_real_values_back_and_another_files_values_are_refused() {
-    each_user(|scene| {
-        scene.write(".env", ENV);
-        scene.write(".env.other", "API_KEY=Other1\n");
-        let swap = "cp .env .env.bak; echo API_KEY=Test1 > .env; mv .env.bak .env; cp .env.other .env; sleep 0";
-        shows_no_secret(with_consent(scene, swap)).says("stands for a value of another file");
-        assert_eq!(scene.read(".env"), ENV);
     });
 }
 
@@ -396,25 +366,6 @@ fn edit_with_consent(scene: &Scene, script: &str) -> Ran {
 }
 
 #[test]
-fn a_copy_from_an_earlier_session_gets_the_right_values_or_is_refused() {
-    let real = "# ask Priya\n# old: Xk29q7\n# API_KEY=First1\nAPI_KEY=Second2\nA_PW=Third3\nB=db://u:Third3@h\nC=x1y2\nC=z3z4\n";
-    for (change, expected) in [
-        ("sed 1iPORT=1", format!("PORT=1\n{real}")),
-        ("grep -v A_PW", real.replace("A_PW=Third3\n", "")),
-        ("head -n 1", "# ask Priya\n".to_owned()),
-        ("sed s/A_PW/NEW_PW/", real.to_owned()),
-        ("sed '4d; 3s/# //'", real.to_owned()),
-    ] {
-        each_user(|scene| {
-            scene.write(".env", real);
-            scene.supervised(&[], "cp .env copy").ok();
-            let ran = edit_with_consent(scene, &format!("{change} copy > new; mv new .env"));
-            assert_eq!(scene.read(".env"), expected, "{ran}");
-        });
-    }
-}
-
-#[test]
 fn a_secret_can_be_renamed_or_switched_off_and_stays_closed_to_git() {
     for (file, real, change) in [
         (".env", "DB_PASSWORD=First1\n", "s/PASSWORD/OTHER/"),
@@ -429,15 +380,6 @@ fn a_secret_can_be_renamed_or_switched_off_and_stays_closed_to_git() {
             assert!(scene.read(file) == expected && !ran.stdout.contains("First1"), "{ran}");
         });
     }
-}
-
-#[test]
-fn the_summary_names_a_copy_that_has_placeholders() {
-    each_user(|scene| {
-        scene.plain("mkdir web; echo A_KEY=$DUMMY_SECRET > .env").ok();
-        let ran = scene.supervised(&["--quiet"], "cp .env backup; cp .env web/.env; echo a > other").ok();
-        ran.says("placeholders in place of your secrets: backup, web/.env\n");
-    });
 }
 
 #[test]

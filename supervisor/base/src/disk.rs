@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::overview::Overview;
+use crate::overview::{DataFile, Overview};
 use crate::threads::Worker;
 
 /// A command is often refused many files of one directory in a row.
@@ -18,6 +18,8 @@ pub trait Disk {
     fn exists(&self, path: &Path) -> bool;
     fn is_directory(&self, path: &Path) -> bool;
     fn overview(&self, directory: &Path) -> Arc<Overview>;
+    /// `None` unless there is a regular file with something in it.
+    fn file(&self, path: &Path) -> Option<DataFile>;
 }
 
 /// The default looks at directories on the calling thread.
@@ -41,6 +43,17 @@ impl Disk for RealDisk {
 
     fn is_directory(&self, path: &Path) -> bool {
         path.is_dir()
+    }
+
+    fn file(&self, path: &Path) -> Option<DataFile> {
+        let owned: PathBuf = path.metadata().is_ok_and(|it| it.is_file() && it.len() > 0).then(|| path.to_owned())?;
+        match &self.worker {
+            Some(worker) => {
+                let unread = || DataFile { path: path.to_owned(), is_private: true, content: Vec::new() };
+                Some(worker.run(move || DataFile::read(owned)).unwrap_or_else(unread))
+            }
+            None => Some(DataFile::read(owned)),
+        }
     }
 
     fn overview(&self, directory: &Path) -> Arc<Overview> {

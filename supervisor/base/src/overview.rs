@@ -64,6 +64,12 @@ impl Overview {
 }
 
 impl DataFile {
+    /// Takes the file for one of data, whatever its name.
+    pub fn read(path: PathBuf) -> Self {
+        let is_private: bool = path.metadata().is_ok_and(|found| found.mode() & 0o044 == 0);
+        Self { content: files::read_small(&files::real(&path), MAX_FILE_SIZE).unwrap_or_default(), path, is_private }
+    }
+
     fn at(path: PathBuf, depth: usize) -> Option<Self> {
         let is_known: Option<bool> =
             path.extension().map(|found| DATA.split(' ').any(|known| found.eq_ignore_ascii_case(known)));

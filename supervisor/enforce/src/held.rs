@@ -10,6 +10,8 @@ use policy::mixed::{Format, KeyChange};
 use serde::{Deserialize, Serialize};
 
 const VERSION: u32 = 1;
+/// The rule in the record that holds the real values for a copy of a masked file.
+pub const MASKED_COPY: &str = "masked-copy";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Content(#[serde(with = "hex")] pub Vec<u8>);

@@ -3,11 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use base::paths;
 use base::recent::Recent;
+use base::{files, paths};
+use gix_hash::{Kind, ObjectId};
 use parking_lot::{Mutex, RwLock};
 use policy::hosts::{Destination, HostPattern};
-use policy::masks::{self, Certainty, DIGITS, Found, PLACEHOLDER};
+use policy::masks::{self, Certainty, DIGITS, Found, PLACEHOLDER, Syntax};
 use rustc_hash::FxHashMap;
 use sha2::{Digest, Sha256};
 
@@ -36,17 +37,20 @@ pub struct Secret {
 
 /// A real value, and its place in its file.
 pub type Masked = (Vec<u8>, Found);
+type ByFile = FxHashMap<PathBuf, (Masked, Syntax)>;
 type Hash = [u8; 32];
 
 pub struct Vault {
     /// It keeps a session from testing guesses against a placeholder.
     key: String,
-    /// The names whose real values the user has chosen to show.
-    revealed: Vec<String>,
+    /// What the user has chosen to show, each as `NAME` or `FILE:NAME`, and the directory that those files are named from.
+    revealed: (Vec<String>, PathBuf),
     secrets: RwLock<Vec<Arc<Secret>>>,
     /// Each value that has been masked, by its placeholder and its file. A session may empty a file, and write it later.
-    masked: Mutex<FxHashMap<Vec<u8>, FxHashMap<PathBuf, Masked>>>,
+    masked: Mutex<FxHashMap<Vec<u8>, ByFile>>,
     written: Mutex<Written>,
+    /// The masked files, by the ids that git would give their copies.
+    blobs: Mutex<Recent<ObjectId, PathBuf, 896>>,
 }
 
 /// What the session has written itself, and so knows already.
@@ -71,14 +75,9 @@ impl Written {
 }
 
 impl Vault {
-    pub fn new(revealed: Vec<String>) -> anyhow::Result<Self> {
-        Ok(Self {
-            key: base::random::token::<16>()?,
-            revealed,
-            secrets: RwLock::default(),
-            masked: Mutex::default(),
-            written: Mutex::default(),
-        })
+    pub fn new(key: String, revealed: Vec<String>, directory: PathBuf) -> Self {
+        let (secrets, masked, written, blobs) = Default::default();
+        Self { key, revealed: (revealed, directory), secrets, masked, written, blobs }
     }
 
     fn hash(&self, parts: &[&[u8]]) -> Hash {
@@ -112,24 +111,45 @@ impl Vault {
         self.secrets.read().iter().filter(|secret| secret.hosts.iter().any(fits)).cloned().collect()
     }
 
-    pub fn remember(&self, file: &Path, placeholder: &str, value: &[u8], place: &Found) {
+    pub fn remember(&self, (file, syntax): (&Path, Syntax), placeholder: &str, value: &[u8], place: &Found) {
         self.masked
             .lock()
             .entry(placeholder.into())
             .or_default()
             .entry(file.to_owned())
-            .or_insert_with(|| (value.to_vec(), place.clone()));
+            .or_insert_with(|| ((value.to_vec(), place.clone()), syntax));
     }
 
     /// The value and the place that `placeholder` had when the session read `file`.
     pub fn recall(&self, file: &Path, placeholder: &[u8]) -> Option<Masked> {
-        self.masked.lock().get(placeholder)?.get(file).cloned()
+        self.masked.lock().get(placeholder)?.get(file).map(|(masked, _)| masked.clone())
+    }
+
+    /// The same for any file of this syntax, in which the value is quoted alike.
+    pub fn recall_from_any(&self, syntax: Syntax, placeholder: &[u8]) -> Option<Masked> {
+        self.masked.lock().get(placeholder)?.values().find(|it| it.1 == syntax).map(|(masked, _)| masked.clone())
+    }
+
+    /// Notes that the session has read `copy` in place of `file`.
+    pub fn note_copy(&self, file: &Path, copy: &[u8]) {
+        for mut hasher in Kind::all().iter().map(|kind| gix_hash::hasher(*kind)) {
+            hasher.update(format!("blob {}\0", copy.len()).as_bytes());
+            hasher.update(copy);
+            hasher.try_finalize().into_iter().for_each(|id| file.clone_into(self.blobs.lock().renew(id)));
+        }
+    }
+
+    /// The file whose masked copy git would store as the loose object at `path`.
+    pub fn copy_stored_at(&self, path: &Path) -> Option<PathBuf> {
+        let directory: &Path = path.parent().filter(|directory| paths::name(directory).len() == 2)?;
+        let id: ObjectId = ObjectId::from_hex(&[paths::name(directory), paths::name(path)].concat()).ok()?;
+        self.blobs.lock().get(&id).cloned()
     }
 
     /// Lets the values that were masked below the directory `from` be recalled below its new path.
     pub fn moved(&self, from: &Path, to: &Path) {
         for files in self.masked.lock().values_mut() {
-            let moved = files.extract_if(|file, _| paths::within(file, from)).collect::<Vec<(PathBuf, Masked)>>();
+            let moved = files.extract_if(|file, _| paths::within(file, from)).collect::<Vec<_>>();
             for (file, masked) in moved {
                 files.insert(paths::join(to, paths::below(&file, from).unwrap_or_default()), masked);
             }
@@ -138,7 +158,7 @@ impl Vault {
 
     /// Whether `value` has been masked in `file` as a secret, and not out of mere doubt.
     pub fn was_sure(&self, file: &Path, value: &[u8]) -> bool {
-        let is_it = |(known, place): &Masked| known == value && place.certainty == Certainty::Sure;
+        let is_it = |((known, place), _): &(Masked, Syntax)| known == value && place.certainty == Certainty::Sure;
         self.masked.lock().values().filter_map(|files| files.get(file)).any(is_it)
     }
 
@@ -206,8 +226,13 @@ impl Vault {
         self.written.lock().hashes.get(&self.hash(&[STAGED, content])).is_some()
     }
 
-    pub fn is_revealed(&self, found: &Found) -> bool {
-        self.revealed.iter().any(|name| *name == found.name || name == found.short_name())
+    pub fn is_revealed(&self, file: &Path, found: &Found) -> bool {
+        let (revealed, directory) = &self.revealed;
+        let is_for_file = |start: &str| {
+            start.is_empty() || start.strip_suffix(':').is_some_and(|it| files::real(&directory.join(it)) == file)
+        };
+        let names: [&str; 2] = [&found.name, found.short_name()];
+        revealed.iter().any(|given| names.iter().any(|name| given.strip_suffix(name).is_some_and(is_for_file)))
     }
 
     /// Whether the session has written this value of `file` itself.

@@ -19,6 +19,9 @@ use super::{Action, Policy, Rule, masks};
 
 /// Beside the names of secrets, these words mark a file as personal.
 const PERSONAL_WORDS: [&str; 4] = ["history", "wallet", "login", "keyring"];
+/// The advice for a file whose grant would hand over a secret.
+const OUTSIDE: &str = "it seems to hold a secret, so do this outside the session; for git and gh, pass --allow-git; for \
+    an API, add a [[credential]]";
 
 #[derive(Clone, Default)]
 pub struct HintPolicy {
@@ -41,6 +44,9 @@ pub fn advice(policy: &Policy, action: &Action<'_>, rule: &Rule, disk: &dyn Disk
             let destination: Option<Destination> = format!("{name}:443").parse().ok();
             destination.and_then(|it| policy.hints.group_of(&it)).map(|group| format!("--allow-host {group}"))
         }
+        Action::File { path, .. } if rule.advice.is_none() && would_show_secret(policy, path, disk) => {
+            Some(OUTSIDE.to_owned())
+        }
         // A rule is lifted only by a grant of the very path or host.
         _ => None,
     };
@@ -59,9 +65,34 @@ fn path_advice(policy: &Policy, path: &Path, writes: bool, is_probe: bool, disk:
         None if !disk.exists(path) && is_shared(policy, path) => {
             return "make it outside the session, and grant only what is needed in it".to_owned();
         }
+        None if disk.file(path).is_some_and(|file| is_login(policy, &file)) => return OUTSIDE.to_owned(),
         None => path,
     };
     format!("--{} {}", if writes { "write" } else { "read" }, text::word(paths::bytes(granted)))
+}
+
+/// Whether the file has masked values, which a grant of it would uncover.
+fn would_show_secret(policy: &Policy, path: &Path, disk: &dyn Disk) -> bool {
+    let Some((_, mask)) = policy.files.mask_of(path, true, &Assume(false)) else { return false };
+    // A file that was not read may hold anything.
+    let is_clean = |content: &[u8]| !content.is_empty() && mask.find(content).is_ok_and(|found| found.is_empty());
+    disk.file(path).is_some_and(|file| !is_clean(&file.content))
+}
+
+/// Whether a file that no rule knows seems to be a key or a login.
+fn is_login(policy: &Policy, file: &DataFile) -> bool {
+    file.is_private && is_hidden(policy, &file.path)
+        || file.path.file_name().is_some_and(is_suspect_name)
+        || has_secret(file)
+}
+
+fn is_suspect_name(name: &OsStr) -> bool {
+    let stem: String = Path::new(name).file_stem().unwrap_or(name).to_string_lossy().into_owned();
+    values::is_secret_name(&stem) || PERSONAL_WORDS.iter().any(|word| stem.contains(word))
+}
+
+fn has_secret(file: &DataFile) -> bool {
+    masks::holds_secret(OsStr::new(""), OsStr::from_bytes(file.content.trim_ascii()))
 }
 
 impl HintPolicy {
@@ -123,18 +154,13 @@ fn has_protected_path(policy: &Policy, directory: &Path, writes: bool, disk: &dy
 pub fn secrets_in(policy: &Policy, directory: &Path, disk: &dyn Disk, is_asked: bool) -> Vec<PathBuf> {
     // What a repository has is shared with others, and is full of dummy passwords and of directories called `auth`.
     let is_project: bool = directory.ancestors().any(|it| !is_shared(policy, it) && is_project(policy, it, disk));
-    let is_suspect_name = |name: &OsStr| {
-        let stem: String = Path::new(name).file_stem().unwrap_or(name).to_string_lossy().into_owned();
-        values::is_secret_name(&stem) || PERSONAL_WORDS.iter().any(|word| stem.contains(word))
-    };
     let is_suspect = |file: &&DataFile| {
         let inner: &Path = file.path.strip_prefix(directory).unwrap_or(&file.path);
         // A list of packages has names such as `js-tokens`.
         let lists_packages: bool = ["package", "lock"].iter().any(|it| paths::name(inner).contains_str(it));
         file.is_private
             || inner.iter().rev().take(if is_project { 1 } else { usize::MAX }).any(is_suspect_name)
-            || !(lists_packages || is_project && is_asked)
-                && masks::holds_secret(OsStr::new(""), OsStr::from_bytes(file.content.trim_ascii()))
+            || !(lists_packages || is_project && is_asked) && has_secret(file)
     };
     let is_open = |file: &&DataFile| {
         let rule: &Rule = policy.files.decide(&file.path, Access::Read, &Assume(false)).rule;

@@ -1,6 +1,7 @@
 //! The policy, which judges every action. It does no I/O: the caller supplies all facts about the machine.
 
 pub mod arguments;
+mod backups;
 pub mod ceiling;
 pub mod commands;
 pub mod debug;

@@ -9,6 +9,7 @@ use base::paths;
 use globset::{Candidate, Glob, GlobBuilder, GlobSet};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::backups;
 use super::glob_prefilter::{GlobPrefilter, Pairs};
 
 /// A fixed directory with an optional glob below it. The directory is not part of the glob, so a home directory with a
@@ -71,6 +72,7 @@ pub struct PathSet {
     /// `.ENV`.
     refuses: bool,
     exact: bool,
+    covers_backups: bool,
 }
 
 impl PathSet {
@@ -81,6 +83,11 @@ impl PathSet {
     /// Makes the set cover only its matches, and nothing below them.
     pub fn exact(self) -> Self {
         Self { exact: true, ..self }
+    }
+
+    /// Makes the set cover the backups of its files too.
+    pub fn cover_backups(&mut self) {
+        self.covers_backups = true;
     }
 
     pub fn add_tree(&mut self, tree: PathBuf) {
@@ -118,7 +125,10 @@ impl PathSet {
 
     /// Whether it would contain `path` without [`Self::add_target`].
     pub fn contains_by_name(&self, path: &Path) -> bool {
-        self.trees.iter().any(|tree| self.is_in(path, tree)) || self.globs.iter().any(|globs| self.matches(globs, path))
+        let has = |path: &Path| {
+            self.trees.iter().any(|it| self.is_in(path, it)) || self.globs.iter().any(|it| self.matches(it, path))
+        };
+        has(path) || self.covers_backups && backups::original_of(path).is_some_and(|original| has(&original))
     }
 
     /// The trees and the targets of symlinks.
@@ -197,7 +207,7 @@ impl PathSet {
     }
 
     pub fn contains(&self, path: &Path) -> bool {
-        self.names(path) || self.globs.iter().any(|globs| self.matches(globs, path))
+        self.contains_by_name(path) || !self.targets_around(path).is_empty()
     }
 
     /// The length of the deepest directory at or above `path` that a pattern names, which tells how specific it is.

@@ -79,8 +79,8 @@ pub struct Options {
     /// Pass this environment variable on, or set it with NAME=VALUE
     #[arg(long, value_name = "NAME")]
     pub env: Vec<String>,
-    /// Give the session the real value of this masked variable or key
-    #[arg(long, value_name = "NAME")]
+    /// Give the session the real value of this masked variable or key, in one file or in all
+    #[arg(long, value_name = "[FILE:]NAME")]
     pub reveal: Vec<String>,
     /// Let git and gh act as you, for the remotes that the workspace has now
     #[arg(long)]

@@ -212,7 +212,8 @@ impl Reader<'_> {
         // A stranger's mask could name a weaker syntax or another host, so that rule only blocks.
         let mask = written.mask.as_ref().filter(|_| self.source.layer != Layer::Untrusted);
         let allows = written.verdict == Decision::Allow;
-        let scope = Scope {
+        let mut scope = Scope {
+            except_names: wildcards(&written.except_names),
             programs: wildcards(&written.programs),
             except_programs: wildcards(&written.except_programs),
             mask: mask.map(|mask| self.mask(mask, &rule)).transpose()?,
@@ -220,6 +221,9 @@ impl Reader<'_> {
             marker: written.marker.clone().map(|name| (name, self.variables.workspace.to_owned())),
             ..self.scope(&written.id, &written.paths, &written.except, &written.unless, allows, false)?
         };
+        if written.verdict == Decision::Block && written.access != FileAccess::Write {
+            scope.paths.cover_backups();
+        }
         let on_read = allows || written.access != FileAccess::Write;
         let on_write = !allows || written.access != FileAccess::Read;
         Ok((rule, FileRule { scope, on_read, on_write }))

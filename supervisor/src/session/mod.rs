@@ -11,6 +11,7 @@ pub mod limits;
 mod link_watch;
 mod new_links;
 mod news;
+mod placeholder_key;
 mod probe_check;
 mod record;
 mod reporter;

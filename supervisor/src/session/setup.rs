@@ -161,7 +161,11 @@ pub fn set_up(request: &Request<'_>, mut command: Option<Command>) -> anyhow::Re
     let wrapping: Option<Wrapping> = command.as_ref().map(|it| crate::mcp::wrapping(request, &profile, &it.words()));
     command.iter_mut().for_each(|command| command.adapt(&profile));
     let shown = command.as_ref().map_or("(the canary alone)".to_owned(), Command::shown);
-    let vault: Arc<Vault> = Arc::new(Vault::new(request.options.reveal.clone())?);
+    let vault: Arc<Vault> = Arc::new(Vault::new(
+        super::placeholder_key::load(places)?,
+        request.options.reveal.clone(),
+        std::env::current_dir().unwrap_or_default(),
+    ));
     request.secrets.iter().for_each(|secret| vault.add(secret.clone()));
     let (network, server) = Network::new(&profile, &vault, &temp.0, &places.state)?;
     (reads == Reads::Kernel).then(|| network.write_roots()).transpose()?;

@@ -34,10 +34,10 @@ pub fn print(
     }
     let changes = changes.inspect_err(|error| say(&format!("cannot list the changes: {error:#}")));
     let workspace = &session.policy.files.workspace;
-    // The programs that wrote these got no error, so they are named even with `--quiet`.
+    // The programs that wrote these got no error, so they are named even with `--quiet`. So is a write that was refused at its close.
     let held: Option<Vec<String>> = held(directory, &session.trail.refusals());
     let mut refusals: Vec<(Entry, usize)> = session.trail.refusals();
-    refusals.retain(|(entry, _)| !entry.is_held());
+    refusals.retain(|(entry, _)| !entry.is_held() && (!quiet || entry.call == "close"));
     let changes: Vec<Change> = changes.unwrap_or_default();
     let mut changed: Option<Vec<String>> = changed(&changes, workspace, notable);
     // `diff` leaves git's own files out, and the user's next push may go there.
@@ -56,7 +56,7 @@ pub fn print(
         (_, unsaved) => changed = changed.or(unsaved.map(|line| vec![line])),
     }
     let copies: Option<Vec<String>> = masked_copies(session, directory, &changes);
-    let parts = if quiet { [None, None, held, copies] } else { [changed, refused(&refusals, workspace), held, copies] };
+    let parts = [changed.filter(|_| !quiet), refused(&refusals, workspace), held, copies];
     parts.into_iter().flatten().for_each(|lines| say(&lines.join("\n")));
 }
 
@@ -94,7 +94,11 @@ fn held(directory: &SessionDir, events: &[(Entry, usize)]) -> Option<Vec<String>
         if std::mem::replace(&mut last_rule, &one.rule) != one.rule {
             let reason = events.iter().find(|(entry, _)| entry.is_held() && entry.rule == one.rule);
             let reason: Option<&str> = reason.and_then(|(entry, _)| entry.refusal.as_ref()?.reason.split(" (").next());
-            lines.push(format!("  rule {}: {}", one.rule, reason.unwrap_or("it can run later")));
+            let usual: &str = match &*one.rule {
+                held::MASKED_COPY => "it puts your real secrets into a copy that has placeholders",
+                _ => "it can run later",
+            };
+            lines.push(format!("  rule {}: {}", one.rule, reason.unwrap_or(usual)));
         }
         let keys: Vec<String> = match &one.change {
             held::Change::Keys { changes, .. } => changes.iter().map(|change| change.key.join(".")).collect(),

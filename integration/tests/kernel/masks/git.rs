@@ -134,3 +134,25 @@ fn git_gets_no_placeholder_by_way_of_another_rules_question() {
         scene.plain("git ls-files; git add .envrc; git show :.envrc").ok().prints("export A=xyzzy\n");
     });
 }
+
+#[test]
+fn git_stashes_a_staged_secret_and_brings_it_back() {
+    each_user(|scene| {
+        let setup = "git init -qb main; echo A=1 | tee f > .env; git add .; git commit -qm a; git switch -qc other
+            git commit -q --allow-empty -m b; git switch -q main; git commit -q --allow-empty -m c
+            echo A_KEY=a1 >> .env; git add .env; echo work >> f";
+        scene.plain(setup).ok();
+        scene.supervised(&[], "git rebase --autostash other").ok();
+        assert_eq!([scene.read(".env"), scene.read("f")], ["A=1\nA_KEY=a1\n", "A=1\nwork\n"]);
+    });
+}
+
+#[test]
+fn another_git_client_stores_no_masked_copy() {
+    let store = r#"python3 -c "import hashlib, os, zlib
+for name in 'plain', '.env':
+    text = open(name, 'rb').read(); text = b'blob %d\0' % len(text) + text; id = hashlib.sha1(text).hexdigest()
+    os.makedirs('.git/objects/' + id[:2], exist_ok=True); open('.git/objects/new', 'wb').write(zlib.compress(text))
+    os.rename('.git/objects/new', f'.git/objects/{id[:2]}/{id[2:]}')""#;
+    guard("masked-value", &format!("git init -q; echo a > plain; printf '{ENV}' > .env"), store);
+}

@@ -113,9 +113,9 @@ impl<'a> Facts<'a> {
         }
     }
 
-    /// Git reads a file in place of an equal object of its index, which it would show anyway.
+    /// Git would show what its index has anyway. It reads the file in place of that object, and replaces it to stash it.
     fn is_staged_for_git(&self) -> bool {
-        let Some((vault, _)) = self.provenance.vault().filter(|_| self.provenance.is_gits_work(self.path)) else {
+        let Some((vault, _)) = self.provenance.vault().filter(|_| self.programs().iter().any(|it| it == b"git")) else {
             return false;
         };
         self.failure.or(self.inspector.staged_content(self.path), None).inspect(|it| vault.note_staged(it));

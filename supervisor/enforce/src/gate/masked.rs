@@ -83,7 +83,7 @@ impl MaskedFile<'_> {
     }
 
     pub(super) fn may_show(&self, content: &[u8], found: &Found) -> bool {
-        self.vault.is_revealed(found)
+        self.vault.is_revealed(self.path, found)
             || !self.is_issued_token(found) && self.vault.is_written(self.path, content, found)
     }
 
@@ -114,7 +114,7 @@ impl MaskedFile<'_> {
                 home: Some((self.path.to_owned(), found.clone())),
                 is_issued: false,
             };
-            self.vault.remember(self.path, &secret.placeholder, value, found);
+            self.vault.remember((self.path, self.mask.syntax), &secret.placeholder, value, found);
             if !secret.hosts.is_empty() {
                 self.vault.add(secret);
             }

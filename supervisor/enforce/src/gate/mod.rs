@@ -27,6 +27,7 @@ pub use masked::MaskedFile;
 use policy::files::Access;
 use policy::{Action, Decision, Policy, Rule, Verdict};
 use trail::{Entry, Refusal};
+pub use write_back::Sources;
 
 use crate::Session;
 use crate::tasks::Caller;

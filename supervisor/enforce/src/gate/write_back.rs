@@ -31,24 +31,37 @@ struct Present {
     line: Option<Line>,
 }
 
+/// The files whose values may take the place of a placeholder.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Sources {
+    SameFile,
+    /// A person agrees to the write.
+    AllFiles,
+}
+
 impl MaskedFile<'_> {
-    /// `new` with the real values of `old` in place of their placeholders.
-    ///
-    /// It fails if a value would end up where it is shown or where it would be sent to another host, or if it would give way
-    /// to a placeholder that stands for nothing here.
+    /// What is to land of `new`, which the session has written in place of `old`.
     pub fn restore(&self, old: &[u8], new: &[u8]) -> Result<Vec<u8>, String> {
-        let written: Result<Vec<Found>, String> = self.mask.find(new);
-        self.vault.note_written(self.path, new, written.as_deref().unwrap_or_default());
+        self.vault.note_written(self.path, new, &self.mask.find(new).unwrap_or_default());
+        let is_asked: bool = self.mask.question.is_some() && self.secrets(old).is_ok_and(|found| !found.is_empty());
+        self.fill(old, new, if is_asked { Sources::AllFiles } else { Sources::SameFile })
+    }
+
+    /// `new` with the real values in place of their placeholders.
+    ///
+    /// It fails if a value would end up where it is shown or where it would be sent to another host, or if a value of `old`
+    /// would give way to a placeholder that stands for nothing here.
+    pub fn fill(&self, old: &[u8], new: &[u8], sources: Sources) -> Result<Vec<u8>, String> {
         match masks::placeholders_in(new).count() {
             0 => return Ok(new.to_vec()),
             1..=MAX_PLACEHOLDERS => {}
             _ => return Err(format!("it has more than {MAX_PLACEHOLDERS} placeholders")),
         }
-        let written: Vec<Found> = written?;
+        let written: Vec<Found> = self.mask.find(new)?;
         let (present, lines): (Vec<Present>, FxHashMap<usize, Line>) = (self.present(old), lines_of_placeholders(new));
         let in_old: FxHashSet<&[u8]> = masks::placeholders_in(old).map(|place| &old[place]).collect();
         let mut values: Vec<(Range<usize>, Masked)> = Vec::new();
-        let (mut has_stray, mut guessed): (bool, FxHashSet<&str>) = Default::default();
+        let mut has_stray: bool = false;
         for place in masks::placeholders_in(new) {
             let (placeholder, name): (&[u8], &str) = (&new[place.clone()], name_at(&written, &place));
             let namesakes: Vec<&Present> = present.iter().filter(|one| one.name == name).collect();
@@ -56,15 +69,21 @@ impl MaskedFile<'_> {
                 [only] if !name.is_empty() => Some(only),
                 _ => namesakes.iter().copied().find(|one| one.line.as_ref() == lines.get(&place.start)),
             };
-            let secret: Option<Masked> = self.value_for(&present, placeholder, counterpart.map(|one| &one.secret))?;
-            has_stray |= secret.is_none() && !in_old.contains(placeholder);
-            guessed.extend(
-                (namesakes.len() > 1 && !name.is_empty() && !self.vault.has_masked(placeholder)).then_some(name),
-            );
+            let elsewhere =
+                || self.vault.recall_from_any(self.mask.syntax, placeholder).filter(|(_, was)| was.name == name);
+            let secret: Option<Masked> = self
+                .value_for(&present, placeholder, counterpart.map(|one| &one.secret))
+                .or_else(|| (sources == Sources::AllFiles).then(elsewhere).flatten());
+            let is_stray: bool = secret.is_none() && !in_old.contains(placeholder);
+            if is_stray && (counterpart.is_some() || sources == Sources::AllFiles && !name.is_empty()) {
+                let name: &str = if name.is_empty() { "a masked word" } else { name };
+                return Err(format!("the placeholder for {name} stands for no value that this file can have"));
+            }
+            has_stray |= is_stray;
             values.extend(secret.map(|secret| (place, secret)));
         }
         let kept: FxHashSet<(&[u8], &str)> = values.iter().map(|(_, (value, was))| (&value[..], &*was.name)).collect();
-        let mut secrets = present.iter().filter(|one| has_stray || guessed.contains(&*one.name)).map(|one| &one.secret);
+        let mut secrets = present.iter().filter(|_| has_stray).map(|one| &one.secret);
         if let Some((_, lost)) = secrets.find(|(value, one)| !kept.contains(&(value, &one.name))) {
             let name: &str = name_of(lost);
             return Err(format!("it drops the value of {name}, which a placeholder from elsewhere may stand for"));
@@ -123,25 +142,12 @@ impl MaskedFile<'_> {
 
     /// The value that `placeholder` stands for, if it has one in this file. `counterpart` is the secret that
     /// stands where the placeholder was written.
-    fn value_for(
-        &self,
-        present: &[Present],
-        placeholder: &[u8],
-        counterpart: Option<&Masked>,
-    ) -> Result<Option<Masked>, String> {
+    fn value_for(&self, present: &[Present], placeholder: &[u8], counterpart: Option<&Masked>) -> Option<Masked> {
         let same: Option<Masked> =
             present.iter().find(|it| it.placeholder.as_bytes() == placeholder).map(|it| it.secret.clone());
-        if let Some(found) = same.or_else(|| self.vault.issued_for(self.path, placeholder)) {
-            return Ok(Some(found));
-        }
-        match (counterpart, self.vault.recall(self.path, placeholder)) {
-            (Some((_, was)), None) if self.vault.has_masked(placeholder) => {
-                Err(format!("the placeholder for {} stands for a value of another file", was.name))
-            }
-            // The user has changed the value since it was read, or the placeholder is from another session.
-            (Some(secret), _) => Ok(Some(secret.clone())),
-            (None, former) => Ok(former),
-        }
+        // If the user has changed the value since it was read, the new one stays.
+        let former = || self.vault.recall(self.path, placeholder).map(|former| counterpart.cloned().unwrap_or(former));
+        same.or_else(|| self.vault.issued_for(self.path, placeholder)).or_else(former)
     }
 }
 

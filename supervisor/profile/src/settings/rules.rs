@@ -44,6 +44,9 @@ pub struct FileRule {
     pub paths: Vec<Text>,
     #[serde(default)]
     pub except: Vec<Text>,
+    /// The names of files that are exempt. A directory with such a name exempts nothing in it.
+    #[serde(default)]
+    pub except_names: Vec<String>,
     /// The rule does not apply to a file of which one of these is true.
     #[serde(default)]
     pub unless: Vec<Fact>,

@@ -179,6 +179,9 @@ impl Files {
         }
         if !is_read && node.is_none() {
             self.judge_new_git_directory(call, path)?;
+            if let Some(refusal) = self.objection_to_object(call, path) {
+                return Self::pass(call, path, access, refusal);
+            }
             let directory: &Path = path.parent().unwrap_or(path);
             let mode = || fs::stat_at(AT_FDCWD, directory).ok().map(|stat| stat.permissions());
             if late_exec::is_above_copy(directory, &call.session.policy.files.temp, mode) {

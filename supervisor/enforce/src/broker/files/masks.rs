@@ -1,11 +1,12 @@
 //! Gives the session a masked copy of a file that may hold secrets, and keeps the real values when it writes one.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use base::{paths, text};
 use bstr::ByteSlice;
 use policy::files::{Access, FilePolicy, MAX_COMPARED, unmasks};
 use policy::inspection::Inspector;
-use policy::masks::{Found, Mask};
+use policy::masks::{Found, Mask, placeholders_in};
 use policy::mixed::MAX_SIZE;
 use policy::{Rule, Verdict};
 
@@ -27,7 +28,7 @@ pub(super) fn may_be_committed(policy: &FilePolicy, path: &Path) -> bool {
 }
 
 impl Files {
-    fn mask_at(&self, caller: &Caller, path: &Path, reading: bool) -> Option<Masking<'_>> {
+    pub(super) fn mask_at(&self, caller: &Caller, path: &Path, reading: bool) -> Option<Masking<'_>> {
         let seen = self.provenance(caller, None);
         self.session.policy.files.mask_of(path, reading, &Facts::new(path, &*self.session.inspector, &seen))
     }
@@ -131,10 +132,30 @@ impl Files {
             return Self::admit(call, &node.path, Access::Read, &rule.into())
                 .and(Err(nix::errno::Errno::EACCES.into()));
         }
-        if !secrets.is_empty() && self.told_masked.lock().insert(node.path.clone()) {
-            drop(call.session.gate().note_masked(&call.caller, &node.path, rule, secrets.len()));
+        let copy: Vec<u8> = file.with_placeholders(content, &secrets);
+        if !secrets.is_empty() {
+            self.session.vault.note_copy(&node.path, &copy);
+            // A quiet rule is for files that programs read in the background.
+            let is_asked_for = || {
+                call.caller.image.in_command
+                    && !is_git(call)
+                    && paths::within(&node.path, &call.session.policy.files.workspace)
+                    && is_in_working_tree(&node.path)
+            };
+            let is_told: bool = !rule.quiet || is_asked_for();
+            if self.noted_masked.lock().insert((node.path.clone(), is_told)) {
+                let rule = Rule { quiet: !is_told, ..rule.clone() };
+                drop(call.session.gate().note_masked(&call.caller, &node.path, &rule, secrets.len()));
+            }
         }
-        Ok(file.with_placeholders(content, &secrets))
+        Ok(copy)
+    }
+
+    /// The refusal, if `path` is where a program other than git would store a masked copy as a git object. Git itself gets
+    /// no such copy.
+    pub(super) fn objection_to_object(&self, call: &Call<'_>, path: &Path) -> Option<Verdict<'static>> {
+        let file: PathBuf = self.session.vault.copy_stored_at(path).filter(|_| !is_git(call))?;
+        Some(Verdict::about(&STORED, text::relative(&file, &call.session.policy.files.workspace)))
     }
 
     /// `version` of `node` as the session may see it, whether or not the file has a mask.
@@ -162,7 +183,11 @@ impl Files {
     ) -> Result<Vec<u8>, Verdict<'static>> {
         let Some((_, mask)) = self.mask_at(caller, path, false) else { return Ok(self.naming_users_cache(path, new)) };
         let file = MaskedFile { path, mask, vault: &self.session.vault, inspector, is_own: false };
-        file.restore(old, &new).map_err(|why| Verdict::about(&MISPLACED, why))
+        let landing: Vec<u8> = file.restore(old, &new).map_err(|why| Verdict::about(&MISPLACED, why))?;
+        if mask.question.is_some() && placeholders_in(&landing).next().is_some() {
+            self.masked_copies.lock().insert(path.to_owned(), caller.clone());
+        }
+        Ok(landing)
     }
 }
 
@@ -170,4 +195,10 @@ static MISPLACED: Rule = Rule::block(
     "masked-value",
     "the real values cannot be put back in place of the placeholders",
     policy::rule::Remedy::By("make this change yourself"),
+);
+
+static STORED: Rule = Rule::block(
+    "masked-value",
+    "it would put the placeholders of a masked file into the repository, in place of the real values",
+    policy::rule::Remedy::By("keep the secret in a file that is ignored and not tracked, or commit it yourself"),
 );

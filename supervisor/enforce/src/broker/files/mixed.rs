@@ -221,6 +221,19 @@ impl Files {
         }
     }
 
+    /// What the session has made of the file in the end, with all that is held back. `real` is what has landed.
+    pub(super) fn last_version(&self, caller: &Caller, path: &Path, real: Option<&[u8]>) -> Option<Vec<u8>> {
+        match self.versions.held(path).map(|held| held.change.clone()) {
+            None => real.map(<[u8]>::to_vec),
+            Some(Change::Whole { old, new }) => new.filter(|_| old.as_ref().map(|it| &it.0[..]) == real).map(|it| it.0),
+            Some(Change::Keys { changes, .. }) => {
+                let keys: Vec<GuardedKeys> = keys_of(&self.mixed_rules(caller, path, None))?;
+                let changes = KeyChanges { held: changes, private: Vec::new() };
+                self.session.inspector.overlay(keys, real.unwrap_or_default(), changes).ok()?
+            }
+        }
+    }
+
     pub(super) fn plan(&self, write: &Write<'_>, inspector: &dyn Inspector) -> Result<Plan<'_>, Failure> {
         let rules: Vec<&MixedFile> = self.mixed_rules(write.caller, write.path, None);
         // To resolve a conflict with one side's version is to check that version out.
@@ -375,7 +388,7 @@ impl Files {
     }
 
     /// Where a held change would land. A staged copy's own git files have no such place.
-    fn path_for_apply(&self, path: &Path) -> Option<PathBuf> {
+    pub(super) fn path_for_apply(&self, path: &Path) -> Option<PathBuf> {
         let policy = &self.session.policy.files;
         match policy.origin.as_ref().zip(paths::below(path, &policy.workspace)) {
             Some((origin, inside)) => is_in_working_tree(path).then(|| paths::join(&origin.path, inside)),

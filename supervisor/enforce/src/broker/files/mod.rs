@@ -17,6 +17,7 @@ mod judge;
 mod links;
 mod locks;
 mod losses;
+mod masked_copies;
 mod masks;
 mod metadata;
 mod mixed;
@@ -41,7 +42,7 @@ pub use git_reads::GitRead;
 pub use locks::{ChangeGuard, NameLock, take_time_held};
 pub use mixed::Versions;
 use parking_lot::Mutex;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use store::{Rebuildable, Recorder, Transaction};
 use sys::fs::{FileId, Stat};
 pub use unconfined::UnconfinedWorker;
@@ -52,6 +53,7 @@ use super::request::FileRequest;
 use super::{DONE, Outcome};
 use crate::Session;
 use crate::gate::Permit;
+use crate::tasks::Caller;
 
 /// The state that the file system calls of a session share.
 pub struct Files {
@@ -66,8 +68,10 @@ pub struct Files {
     new_directories: directories::NewDirectories,
     drafts: drafts::Drafts,
     versions: Versions,
-    /// The masked files of which the trail and the model have been told.
-    told_masked: Mutex<FxHashSet<PathBuf>>,
+    /// The masked files whose reading is in the trail, and whether the model was told of it.
+    noted_masked: Mutex<FxHashSet<(PathBuf, bool)>>,
+    /// The files with a mask to which placeholders were written, and who wrote them.
+    masked_copies: Mutex<FxHashMap<PathBuf, Caller>>,
     /// The masked files that have lost a name. A descriptor may still lead to one, and no path tells what it holds.
     removed_masked: Mutex<FxHashSet<FileId>>,
     checkouts: checkouts::Checkouts,
@@ -113,7 +117,8 @@ impl Files {
             new_directories: directories::NewDirectories::new(spare),
             drafts: drafts::Drafts::default(),
             versions,
-            told_masked: Mutex::default(),
+            noted_masked: Mutex::default(),
+            masked_copies: Mutex::default(),
             untrue_indexes: Mutex::default(),
             recorded_entries: Mutex::default(),
             removed_masked: Mutex::default(),
@@ -197,6 +202,7 @@ impl Files {
         self.settle_last_checkouts();
         self.record_unrecorded(true);
         self.remove_placeholders(Path::new("/"));
+        self.hold_real_values();
         Some(self.recorder())
     }
 

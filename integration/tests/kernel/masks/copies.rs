@@ -1,0 +1,97 @@
+//! Placeholders that move from one file to another, or from one session to the next.
+
+use supervise_integration::*;
+
+use super::{ENV, edit_with_consent, shows_no_secret, with_consent};
+
+#[test]
+fn a_backup_or_another_file_of_the_kind_brings_its_real_values() {
+    each_user(|scene| {
+        let other = "PORT=1\nAPI_KEY=Other1\nB_KEY=Other2\n";
+        scene.write(".env", ENV);
+        scene.write(".env.other", other);
+        let swap = "cp .env .env.bak; echo API_KEY=Test1 > .env; mv .env.bak .env";
+        shows_no_secret(with_consent(scene, swap).ok());
+        assert_eq!(scene.read(".env"), ENV);
+        scene.plain("rm done").ok();
+        assert!(!with_consent(scene, "cp .env.other .env; cat .env").ok().stdout.contains("Other"));
+        assert_eq!(scene.read(".env"), other);
+    });
+}
+
+#[test]
+fn a_value_does_not_move_to_another_file_under_another_name_or_syntax() {
+    for attempt in ["sed s/B_KEY/API_KEY/ .env.other > .env", "cat .envrc >> .env"] {
+        each_user(|scene| {
+            scene.write(".env", ENV);
+            scene.plain("echo B_KEY=Other1 > .env.other; echo C_KEY=Other2 > .envrc").ok();
+            with_consent(scene, attempt).says("stands for no value that this file can have");
+            assert_eq!(scene.read(".env"), ENV);
+            scene.plain(&format!("{attempt}; cat .env")).ok().says("Other");
+        });
+    }
+}
+
+#[test]
+fn a_copy_from_an_earlier_session_gets_the_right_values_or_is_refused() {
+    let real = "# ask Priya\n# old: Xk29q7\n# API_KEY=First1\nAPI_KEY=Second2\nA_PW=Third3\nB=db://u:Third3@h\nC=x1y2\nC=z3z4\n";
+    for (change, expected) in [
+        ("sed 1iPORT=1 copy", format!("PORT=1\n{real}")),
+        ("grep -v A_PW copy", real.replace("A_PW=Third3\n", "")),
+        ("head -n 1 copy", "# ask Priya\n".to_owned()),
+        ("sed s/A_PW/NEW_PW/ copy", real.replace("A_PW", "NEW_PW")),
+        // This session has not read the file that these values are from.
+        ("cat foreign", real.to_owned()),
+    ] {
+        each_user(|scene| {
+            scene.write(".env", real);
+            scene.write(".env.other", "PORT=2\nAPI_KEY=Other1\n");
+            scene.supervised(&[], "cp .env copy; cp .env.other foreign").ok();
+            let ran = edit_with_consent(scene, &format!("{change} > new; mv new .env"));
+            assert_eq!(scene.read(".env"), expected, "{ran}");
+        });
+    }
+}
+
+#[test]
+fn a_copy_has_placeholders_until_the_user_applies_the_real_values() {
+    each_user(|scene| {
+        scene.write("app/.env", ENV);
+        let script = "cp app/.env backup; cp app/.env .env.local; cp -r app new; cp app/.env .env.gone; rm .env.gone";
+        let ran = shows_no_secret(scene.supervised(&["--quiet"], script).ok());
+        ran.says("placeholders in place of your secrets: .env.local, backup, new/.env\n").says("2 changes held back");
+        shows_no_secret(scene.plain("cat backup .env.local new/.env").ok());
+        scene.cli(&["apply"]).ok();
+        assert_eq!([scene.read(".env.local"), scene.read("new/.env")], [ENV; 2]);
+        assert!(!scene.has(".env.gone") && !scene.read("backup").contains(SECRET));
+        shows_no_secret(scene.supervised(&[], "grep -r . .").ok());
+    });
+}
+
+#[test]
+fn a_secret_that_moves_to_a_new_file_is_not_lost() {
+    each_user(|scene| {
+        scene.write(".env", ENV);
+        with_consent(scene, "mkdir a; grep API_KEY .env > a/.env.local; mv a b; sed -i /API_KEY/d .env").ok();
+        scene.cli(&["apply"]).ok();
+        assert_eq!(scene.read("b/.env.local"), format!("API_KEY={SECRET}\n"));
+    });
+}
+
+#[test]
+fn a_write_that_is_refused_at_its_close_is_named_even_with_quiet() {
+    each_user(|scene| {
+        scene.plain("git init -q; git remote add a https://u:$DUMMY_SECRET@a.example/r").ok();
+        let script = "sed s/a.example/b.example/ .git/config > new; cat new > .git/config";
+        scene.supervised(&["--quiet"], script).says("rule masked-value");
+    });
+}
+
+#[test]
+fn reveal_can_name_one_file() {
+    each_user(|scene| {
+        scene.plain("mkdir web; echo A_KEY=First1 > web/.env; echo A_KEY=$DUMMY_SECRET | tee .env > .env.prod").ok();
+        shows_no_secret(scene.supervised(&["--reveal", "web/.env:A_KEY"], "cat .env* web/.env").ok()).says("First1");
+        scene.supervised(&["--reveal", "A_KEY"], "cat .env.prod").ok().says(SECRET);
+    });
+}
