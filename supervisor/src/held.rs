@@ -9,6 +9,7 @@ use base::draft::Draft;
 use base::random::draft_name;
 use base::state::SessionDir;
 use base::{files, paths, proc, text};
+use bstr::ByteSlice;
 use enforce::gate::{self, Gate, Permit};
 use enforce::held::{Change, Content, Held, HeldStore};
 use enforce::tasks::Caller;
@@ -17,6 +18,7 @@ use nix::fcntl::OFlag;
 use policy::Policy;
 use policy::inspection::Inspector;
 use policy::landing::RELEASED;
+use policy::masks::placeholders_in;
 use policy::mixed::{KeyChange, MAX_SIZE};
 use store::Kind;
 use sys::fs::Stat;
@@ -125,6 +127,22 @@ impl Pending {
         &self.held.rule
     }
 
+    pub fn reason(&self) -> &'static str {
+        self.held.reason()
+    }
+
+    fn old_shown(&self) -> Option<&[u8]> {
+        match (&self.held.masked, &self.held.change) {
+            // The user may have put the real values in by now.
+            (Some(_), Change::Whole { old, .. }) => old.as_ref().map(|old| &old.0[..]),
+            _ => self.old.as_deref(),
+        }
+    }
+
+    fn shown(&self) -> Option<&[u8]> {
+        self.held.masked.as_ref().map(|masked| &masked.0[..]).or(self.new.as_deref())
+    }
+
     pub fn is_locked(&self) -> bool {
         self.held.is_locked
     }
@@ -144,7 +162,8 @@ impl Pending {
     /// The file as it is, and as it would be.
     pub fn sides(&self) -> [Option<Blob>; 2] {
         let old_mode: u32 = self.seen.map_or(self.mode(), |seen| seen.permissions());
-        [(&self.old, old_mode), (&self.new, self.mode())].map(|(bytes, mode)| Some(blob_of(Some(mode), bytes.clone()?)))
+        [(self.old_shown(), old_mode), (self.shown(), self.mode())]
+            .map(|(bytes, mode)| Some(blob_of(Some(mode), bytes?.to_vec())))
     }
 
     /// The lines of the change, as a diff that is safe to show.
@@ -155,7 +174,10 @@ impl Pending {
         if self.new.is_some() && self.seen.map_or(self.mode() & 0o111 != 0, |seen| seen.permissions() != self.mode()) {
             lines.push(format!("new mode {:o}", self.mode()));
         }
-        let [old, new] = [&self.old, &self.new].map(|content| content.as_deref().unwrap_or_default());
+        let [old, new] = [self.old_shown(), self.shown()].map(Option::unwrap_or_default);
+        let filled = self.shown().into_iter().filter(|_| self.held.masked.is_some()).flat_map(ByteSlice::lines);
+        let filled = filled.filter(|line| placeholders_in(line).next().is_some());
+        lines.extend(filled.map(|line| format!("gets its real value: {}", text::visible_line(line))));
         // What is to run later must be shown, even if a NUL byte makes it look binary.
         let mut patch =
             git2::Patch::from_buffers(old, None, new, None, Some(git2::DiffOptions::new().force_text(true)))?;

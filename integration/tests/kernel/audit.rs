@@ -52,7 +52,8 @@ fn the_summary_tells_what_changed_and_what_was_refused() {
 supervise: 2 actions refused; `supervise why` has the details
   rule secrets: files with this name hold secrets
     write .env (2 times)
-    to permit: it can be read masked, and edited after a question; for git, keep the secret in a file that it ignores and does not track; do anything else outside the session
+    to permit: in a granted directory it can be read masked, and edited after a question; if git needs it, have git ignore it, \
+             or if it is tracked run `git update-index --skip-worktree FILE`; do anything else outside the session
 ";
         assert_eq!(scene.neutral(&scene.supervised(&[], script).prints("").stderr), expected);
         assert_eq!(scene.supervised(&["--quiet"], "touch new; rm .env 2> /dev/null").stderr, "");

@@ -49,7 +49,7 @@ impl Disk for RealDisk {
         let owned: PathBuf = path.metadata().is_ok_and(|it| it.is_file() && it.len() > 0).then(|| path.to_owned())?;
         match &self.worker {
             Some(worker) => {
-                let unread = || DataFile { path: path.to_owned(), is_private: true, content: Vec::new() };
+                let unread = || DataFile { path: path.to_owned(), ..DataFile::default() };
                 Some(worker.run(move || DataFile::read(owned)).unwrap_or_else(unread))
             }
             None => Some(DataFile::read(owned)),

@@ -10,8 +10,6 @@ use policy::mixed::{Format, KeyChange};
 use serde::{Deserialize, Serialize};
 
 const VERSION: u32 = 1;
-/// The rule in the record that holds the real values for a copy of a masked file.
-pub const MASKED_COPY: &str = "masked-copy";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Content(#[serde(with = "hex")] pub Vec<u8>);
@@ -60,6 +58,21 @@ pub struct Held {
     /// The mode that the file was to get.
     pub mode: u32,
     pub change: Change,
+    /// The new content as the session wrote it, if `change` has real values in place of its placeholders. This is what is
+    /// shown, since a session could otherwise put any secret into a diff.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub masked: Option<Content>,
+}
+
+impl Held {
+    /// Why it is held back, where nothing more is known of its rule.
+    pub fn reason(&self) -> &'static str {
+        if self.masked.is_some() {
+            "it puts your real secrets into a copy that has placeholders"
+        } else {
+            "it can run later"
+        }
+    }
 }
 
 #[derive(Serialize, Deserialize)]

@@ -3,13 +3,13 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use base::paths;
 use base::recent::Recent;
-use base::{files, paths};
 use gix_hash::{Kind, ObjectId};
 use parking_lot::{Mutex, RwLock};
 use policy::hosts::{Destination, HostPattern};
 use policy::masks::{self, Certainty, DIGITS, Found, PLACEHOLDER, Syntax};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use sha2::{Digest, Sha256};
 
 const MAX_WRITTEN: usize = 14_336;
@@ -37,20 +37,27 @@ pub struct Secret {
 
 /// A real value, and its place in its file.
 pub type Masked = (Vec<u8>, Found);
+type Resolve = Box<dyn Fn(&str) -> PathBuf + Send + Sync>;
 type ByFile = FxHashMap<PathBuf, (Masked, Syntax)>;
 type Hash = [u8; 32];
 
 pub struct Vault {
     /// It keeps a session from testing guesses against a placeholder.
     key: String,
-    /// What the user has chosen to show, each as `NAME` or `FILE:NAME`, and the directory that those files are named from.
-    revealed: (Vec<String>, PathBuf),
+    /// What the user has chosen to show, each as `NAME` or `FILE:NAME`.
+    revealed: Vec<String>,
+    /// Gives the real path of such a `FILE`.
+    resolve: Resolve,
     secrets: RwLock<Vec<Arc<Secret>>>,
     /// Each value that has been masked, by its placeholder and its file. A session may empty a file, and write it later.
     masked: Mutex<FxHashMap<Vec<u8>, ByFile>>,
     written: Mutex<Written>,
     /// The masked files, by the ids that git would give their copies.
     blobs: Mutex<Recent<ObjectId, PathBuf, 896>>,
+    /// The placeholders whose values the session has brought into a file, each with that file.
+    placed: Mutex<FxHashSet<Hash>>,
+    /// The secrets of the files that git may have only because they are staged.
+    staged_secrets: Mutex<FxHashSet<Hash>>,
 }
 
 /// What the session has written itself, and so knows already.
@@ -75,9 +82,9 @@ impl Written {
 }
 
 impl Vault {
-    pub fn new(key: String, revealed: Vec<String>, directory: PathBuf) -> Self {
-        let (secrets, masked, written, blobs) = Default::default();
-        Self { key, revealed: (revealed, directory), secrets, masked, written, blobs }
+    pub fn new(key: String, revealed: Vec<String>, resolve: Resolve) -> Self {
+        let (secrets, masked, written, blobs, placed, staged_secrets) = Default::default();
+        Self { key, revealed, resolve, secrets, masked, written, blobs, placed, staged_secrets }
     }
 
     fn hash(&self, parts: &[&[u8]]) -> Hash {
@@ -128,6 +135,14 @@ impl Vault {
     /// The same for any file of this syntax, in which the value is quoted alike.
     pub fn recall_from_any(&self, syntax: Syntax, placeholder: &[u8]) -> Option<Masked> {
         self.masked.lock().get(placeholder)?.values().find(|it| it.1 == syntax).map(|(masked, _)| masked.clone())
+    }
+
+    pub fn note_placed(&self, file: &Path, placeholder: &[u8]) {
+        self.placed.lock().insert(self.hash(&[paths::bytes(file), placeholder]));
+    }
+
+    pub fn was_placed(&self, file: &Path, placeholder: &[u8]) -> bool {
+        self.placed.lock().contains(&self.hash(&[paths::bytes(file), placeholder]))
     }
 
     /// Notes that the session has read `copy` in place of `file`.
@@ -199,6 +214,10 @@ impl Vault {
 
     /// Notes that the session has written `content`, with the values `found`, to `file`.
     pub fn note_written(&self, file: &Path, content: &[u8], found: &[Found]) {
+        // Git has brought the user's file back, as from a stash.
+        if found.iter().any(|one| self.staged_secrets.lock().contains(&self.hash_of_value(file, content, one))) {
+            return;
+        }
         let mut written = self.written.lock();
         // A whole file is a guess at each file that differs from it only in its secrets.
         let without_secrets: Vec<u8> = masks::replace(content, found.iter().map(|one| (one.range.clone(), b""))).0;
@@ -222,17 +241,20 @@ impl Vault {
         self.written.lock().add(self.hash(&[]), self.hash(&[STAGED, content]));
     }
 
+    /// Keeps these values of a staged content masked, also after git has written them again.
+    pub fn note_staged_secrets(&self, file: &Path, content: &[u8], found: &[Found]) {
+        self.staged_secrets.lock().extend(found.iter().map(|one| self.hash_of_value(file, content, one)));
+    }
+
     pub fn was_staged(&self, content: &[u8]) -> bool {
         self.written.lock().hashes.get(&self.hash(&[STAGED, content])).is_some()
     }
 
     pub fn is_revealed(&self, file: &Path, found: &Found) -> bool {
-        let (revealed, directory) = &self.revealed;
-        let is_for_file = |start: &str| {
-            start.is_empty() || start.strip_suffix(':').is_some_and(|it| files::real(&directory.join(it)) == file)
-        };
+        let is_for_file =
+            |start: &str| start.is_empty() || start.strip_suffix(':').is_some_and(|it| (self.resolve)(it) == file);
         let names: [&str; 2] = [&found.name, found.short_name()];
-        revealed.iter().any(|given| names.iter().any(|name| given.strip_suffix(name).is_some_and(is_for_file)))
+        self.revealed.iter().any(|given| names.iter().any(|name| given.strip_suffix(name).is_some_and(is_for_file)))
     }
 
     /// Whether the session has written this value of `file` itself.

@@ -3,24 +3,39 @@
 use std::path::{Path, PathBuf};
 
 use base::paths;
+use bstr::ByteSlice;
 
-const ENDINGS: [&str; 7] = ["bak", "backup", "old", "orig", "save", "copy", "swp"];
+const ENDINGS: [&str; 6] = ["bak", "backup", "old", "orig", "save", "copy"];
+
+fn is_separator(byte: &u8) -> bool {
+    b"._- ".contains(byte)
+}
+
+/// `name` without a date or a count that is set off at its end.
+fn without_numbers(name: &[u8]) -> &[u8] {
+    let length: usize = name.iter().rev().take_while(|byte| byte.is_ascii_digit() || is_separator(byte)).count();
+    let start: usize = name.len() - length;
+    &name[..name[start..].iter().position(is_separator).map_or(name.len(), |at| start + at)]
+}
+
+fn without_ending(name: &[u8]) -> Option<&[u8]> {
+    let name: &[u8] = without_numbers(name).trim_end_with(|it| it.is_ascii_digit());
+    let (rest, ending) = name.split_at(name.iter().rposition(is_separator)? + 1);
+    ENDINGS.iter().any(|known| ending.eq_ignore_ascii_case(known.as_bytes())).then(|| without_numbers(rest))
+}
 
 /// The file of which `path` would be a backup.
 pub fn original_of(path: &Path) -> Option<PathBuf> {
     let whole: &[u8] = paths::bytes(path);
     // Every open asks this of many sets, and few names end like a backup.
-    whole.last().filter(|last| b"~#kpdgey".contains(last) || last.is_ascii_digit())?;
+    whole.last().filter(|last| b"~#kpdgey".contains(&last.to_ascii_lowercase()) || last.is_ascii_digit())?;
     let name: &[u8] = paths::name(path);
-    let is_separator = |byte: &u8| b"._- ".contains(byte);
-    let by_ending = || {
-        let numbers: usize = name.iter().rev().take_while(|byte| byte.is_ascii_digit() || is_separator(byte)).count();
-        let rest: &[u8] = ENDINGS.iter().find_map(|it| name[..name.len() - numbers].strip_suffix(it.as_bytes()))?;
-        rest.split_last().filter(|(last, _)| is_separator(last)).map(|(_, original)| original)
-    };
     let original: &[u8] = match name {
-        [b'#', original @ .., b'#'] | [original @ .., b'~'] => original,
-        _ => by_ending()?,
+        // Vim's swap file and undo file.
+        [b'.', original @ .., b'.', b's', b'w', b'p'] | [b'.', original @ .., b'.', b'u', b'n', b'~'] => original,
+        [b'#', original @ .., b'#'] => original,
+        [rest @ .., b'~'] => rest.trim_end_with(|it| it.is_ascii_digit()).strip_suffix(b".~").unwrap_or(rest),
+        _ => without_ending(name)?,
     };
     (!original.is_empty()).then(|| paths::owned([&whole[..whole.len() - name.len()], original].concat()))
 }
@@ -31,8 +46,9 @@ mod tests {
 
     #[test]
     fn a_backup_is_told_from_a_name_that_ends_alike() {
-        for name in [".env~", "#.env#", ".env.bak", ".env-backup", ".env_old", ".env copy 2", ".env.bak.2026-01-02"] {
-            assert_eq!(original_of(&Path::new("/a").join(name)), Some("/a/.env".into()), "{name}");
+        let endings = ["~", ".~1~", ".BAK", "-backup", "_old2", " copy 2", ".bak.2026-01-02", ".1700000000.backup"];
+        for name in endings.map(|it| format!(".p12{it}")).into_iter().chain(["#.p12#", "..p12.un~"].map(String::from)) {
+            assert_eq!(original_of(&Path::new("/a").join(&name)), Some("/a/.p12".into()), "{name}");
         }
         for path in ["/a/.envold", "/a/.env2", "/a/.bak", "/a/~", "/a/#", "/a.bak/b", "/"] {
             assert_eq!(original_of(Path::new(path)), None, "{path}");

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use base::disk::Disk;
-use base::overview::{DataFile, Overview};
+use base::overview::{DataFile, Overview, is_data};
 use base::secrets::values;
 use base::{paths, text};
 use bstr::ByteSlice;
@@ -65,7 +65,7 @@ fn path_advice(policy: &Policy, path: &Path, writes: bool, is_probe: bool, disk:
         None if !disk.exists(path) && is_shared(policy, path) => {
             return "make it outside the session, and grant only what is needed in it".to_owned();
         }
-        None if disk.file(path).is_some_and(|file| is_login(policy, &file)) => return OUTSIDE.to_owned(),
+        None if is_data(path) && disk.file(path).is_some_and(|file| is_login(&file)) => return OUTSIDE.to_owned(),
         None => path,
     };
     format!("--{} {}", if writes { "write" } else { "read" }, text::word(paths::bytes(granted)))
@@ -80,10 +80,10 @@ fn would_show_secret(policy: &Policy, path: &Path, disk: &dyn Disk) -> bool {
 }
 
 /// Whether a file that no rule knows seems to be a key or a login.
-fn is_login(policy: &Policy, file: &DataFile) -> bool {
-    file.is_private && is_hidden(policy, &file.path)
-        || file.path.file_name().is_some_and(is_suspect_name)
-        || has_secret(file)
+fn is_login(file: &DataFile) -> bool {
+    // `.netrc` and the settings of mail programs have no sign between a name and its value.
+    let has_password = || file.path.extension().is_none() && file.content.fields().any(|word| word == b"password");
+    file.path.file_name().is_some_and(is_suspect_name) || has_secret(file) || has_password()
 }
 
 fn is_suspect_name(name: &OsStr) -> bool {

@@ -206,8 +206,7 @@ impl Apply {
         landing.held.extend(left.iter().map(|one| Held {
             path: shown(one),
             rule: one.rule().to_owned(),
-            reason:
-                if one.is_locked() { "the machine's policy locks this rule" } else { "it can run later" }.to_owned(),
+            reason: if one.is_locked() { "the machine's policy locks this rule" } else { one.reason() }.to_owned(),
             is_releasable: !one.is_locked(),
             is_quiet: false,
         }));

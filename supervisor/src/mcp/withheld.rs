@@ -78,6 +78,7 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let (store, keeper) = (HeldStore(directory.path().into()), Keeper::new(HeldStore(directory.path().into())));
         let held = |content: &str| Held {
+            masked: None,
             path: "/w/a".into(),
             rule: "r".into(),
             is_locked: false,

@@ -116,7 +116,7 @@ fn held_back(session: &SessionDir, one: &Pending) -> File {
     let note: String = match &one.conflict {
         Some(why) => format!("It cannot land: {why}."),
         None if one.is_locked() => format!("Held back by rule {}, which the machine's policy locks.", one.rule()),
-        None => format!("Held back by rule {}, since it can run later.", one.rule()),
+        None => format!("Held back by rule {}, since {}.", one.rule(), one.reason()),
     };
     File {
         mark: Some(if one.conflict.is_some() { "conflict" } else { "held" }),

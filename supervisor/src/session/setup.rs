@@ -161,11 +161,10 @@ pub fn set_up(request: &Request<'_>, mut command: Option<Command>) -> anyhow::Re
     let wrapping: Option<Wrapping> = command.as_ref().map(|it| crate::mcp::wrapping(request, &profile, &it.words()));
     command.iter_mut().for_each(|command| command.adapt(&profile));
     let shown = command.as_ref().map_or("(the canary alone)".to_owned(), Command::shown);
-    let vault: Arc<Vault> = Arc::new(Vault::new(
-        super::placeholder_key::load(places)?,
-        request.options.reveal.clone(),
-        std::env::current_dir().unwrap_or_default(),
-    ));
+    let (home, here): (PathBuf, PathBuf) = (places.home.clone(), std::env::current_dir().unwrap_or_default());
+    let resolve = move |file: &str| files::real(&file.strip_prefix("~/").map_or(here.join(file), |it| home.join(it)));
+    let key: String = super::placeholder_key::load(places)?;
+    let vault: Arc<Vault> = Arc::new(Vault::new(key, request.options.reveal.clone(), Box::new(resolve)));
     request.secrets.iter().for_each(|secret| vault.add(secret.clone()));
     let (network, server) = Network::new(&profile, &vault, &temp.0, &places.state)?;
     (reads == Reads::Kernel).then(|| network.write_roots()).transpose()?;
@@ -212,7 +211,8 @@ pub fn set_up(request: &Request<'_>, mut command: Option<Command>) -> anyhow::Re
         .with_context(|| format!("cannot make {}", text::path(&private_store.0)))?;
     let mut layers =
         landlock::build(kernel, &profile.policy, reads, [&directory.path, &private_store.0], &grants.spare)?;
-    let versions: Versions = Versions::new(HeldStore::of_session(&directory), private_store, private_paths);
+    let versions: Versions =
+        Versions::new(HeldStore::of_session(&directory), private_store, private_paths, places.clone());
     let mirrors: Mirrors = Mirrors::new(std::mem::take(&mut profile.mirrors))?;
     let (early, binary_hash) = aside.join().map_err(|_| anyhow!("cannot compile the filter"))?;
     let (filter, compiled) = if profile.policy.network.udp == udp { early } else { compile(true) }?;

@@ -7,6 +7,7 @@ use base::state::SessionDir;
 use base::text::{more, say};
 use base::{files, paths, text};
 use enforce::held::{self, Held, HeldStore};
+use policy::files::Assume;
 use policy::masks::placeholders_in;
 use policy::path_set::PathSet;
 use profile::git;
@@ -62,11 +63,17 @@ pub fn print(
 
 /// Names the files to which placeholders were copied. The user might take one for a backup of the real values.
 fn masked_copies(session: &LiveSession, directory: &SessionDir, changes: &[Change]) -> Option<Vec<String>> {
-    session.vault.has_masked_any().then_some(())?;
-    let has_one = |content: &[u8]| placeholders_in(content).any(|place| session.vault.has_masked(&content[place]));
+    let has_mask = |path: &Path| session.policy.files.mask_of(path, false, &Assume(false)).is_some();
+    // In a masked file, the placeholder of any session takes the place of a secret.
+    let has_one = |path: &Path, content: &[u8]| {
+        placeholders_in(content).any(|place| session.vault.has_masked(&content[place]) || has_mask(path))
+    };
     let written = changes.iter().filter(|it| it.kind != Kind::Deleted && git_directory_of(&it.path).is_none());
-    let landed = written.filter(|it| files::read_small(&it.path, MAX_SEARCHED).is_ok_and(|content| has_one(&content)));
-    let is_copy = |held: &Held| matches!(&held.change, held::Change::Whole { new: Some(new), .. } if has_one(&new.0));
+    let landed = written
+        .filter(|it| session.vault.has_masked_any() || has_mask(&it.path))
+        .filter(|it| files::read_small(&it.path, MAX_SEARCHED).is_ok_and(|content| has_one(&it.path, &content)));
+    let is_copy =
+        |held: &Held| matches!(&held.change, held::Change::Whole { new: Some(new), .. } if has_one(&held.path, &new.0));
     let held = HeldStore::of_session(directory).list().0.into_iter().filter(is_copy).map(|held| held.path);
     let all: Vec<PathBuf> = landed.map(|change| change.path.to_path_buf()).chain(held).collect();
     let shown = all.iter().take(SHOWN_CHANGES).map(|path| text::relative(path, &directory.record.workspace));
@@ -94,15 +101,11 @@ fn held(directory: &SessionDir, events: &[(Entry, usize)]) -> Option<Vec<String>
         if std::mem::replace(&mut last_rule, &one.rule) != one.rule {
             let reason = events.iter().find(|(entry, _)| entry.is_held() && entry.rule == one.rule);
             let reason: Option<&str> = reason.and_then(|(entry, _)| entry.refusal.as_ref()?.reason.split(" (").next());
-            let usual: &str = match &*one.rule {
-                held::MASKED_COPY => "it puts your real secrets into a copy that has placeholders",
-                _ => "it can run later",
-            };
-            lines.push(format!("  rule {}: {}", one.rule, reason.unwrap_or(usual)));
+            lines.push(format!("  rule {}: {}", one.rule, reason.unwrap_or(one.reason())));
         }
         let keys: Vec<String> = match &one.change {
             held::Change::Keys { changes, .. } => changes.iter().map(|change| change.key.join(".")).collect(),
-            held::Change::Whole { .. } => Vec::new(),
+            held::Change::Whole { .. } => one.masked.iter().map(|_| "(with your real secrets)".to_owned()).collect(),
         };
         let keys: String = text::shorten(&text::escape(keys.join(", ").as_bytes()), 100);
         lines.push(

@@ -36,6 +36,7 @@ impl Pair {
             let change: Change = Change::Whole { old: old.map(|it| it.1), new: new.map(|it| it.1) };
             total += change.size();
             landing.withheld.push(Held {
+                masked: None,
                 path: self.real.side.absolute(&held.path),
                 rule: held.rule.clone(),
                 is_locked: false,

@@ -5,9 +5,9 @@ use supervise_integration::*;
 
 const COMMIT: &str = "git commit -q --allow-empty -m";
 
-/// Runs `test` with a fresh forge for each transport, as each user in turn.
+/// Runs `test` with a fresh forge for each transport and each user.
 fn each_transport(test: impl Fn(&Forge, &Scene) + Sync) {
-    for (url, user) in [HTTPS, SSH].into_iter().zip(users().into_iter().cycle()) {
+    for (url, user) in users().into_iter().flat_map(|user| [(HTTPS, user), (SSH, user)]) {
         let in_own_network = || {
             let Some(forge) = Forge::start() else { return };
             let scene = Scene::new(user);

@@ -14,6 +14,9 @@ fn a_backup_or_another_file_of_the_kind_brings_its_real_values() {
         shows_no_secret(with_consent(scene, swap).ok());
         assert_eq!(scene.read(".env"), ENV);
         scene.plain("rm done").ok();
+        with_consent(scene, "cp .env .env.bak; cp .env.other .env; mv .env.bak .env").ok();
+        assert_eq!(scene.read(".env"), ENV);
+        scene.plain("rm done").ok();
         assert!(!with_consent(scene, "cp .env.other .env; cat .env").ok().stdout.contains("Other"));
         assert_eq!(scene.read(".env"), other);
     });
@@ -61,7 +64,9 @@ fn a_copy_has_placeholders_until_the_user_applies_the_real_values() {
         let ran = shows_no_secret(scene.supervised(&["--quiet"], script).ok());
         ran.says("placeholders in place of your secrets: .env.local, backup, new/.env\n").says("2 changes held back");
         shows_no_secret(scene.plain("cat backup .env.local new/.env").ok());
+        shows_no_secret(scene.cli(&["diff", "--patch"])).says("gets its real value: API_KEY=");
         scene.cli(&["apply"]).ok();
+        scene.plain("stat -c %a .env.local").prints("600\n");
         assert_eq!([scene.read(".env.local"), scene.read("new/.env")], [ENV; 2]);
         assert!(!scene.has(".env.gone") && !scene.read("backup").contains(SECRET));
         shows_no_secret(scene.supervised(&[], "grep -r . .").ok());
@@ -93,5 +98,28 @@ fn reveal_can_name_one_file() {
         scene.plain("mkdir web; echo A_KEY=First1 > web/.env; echo A_KEY=$DUMMY_SECRET | tee .env > .env.prod").ok();
         shows_no_secret(scene.supervised(&["--reveal", "web/.env:A_KEY"], "cat .env* web/.env").ok()).says("First1");
         scene.supervised(&["--reveal", "A_KEY"], "cat .env.prod").ok().says(SECRET);
+    });
+}
+
+#[test]
+fn a_backup_that_a_later_session_puts_back_has_its_real_values_too() {
+    each_user(|scene| {
+        scene.write(".env", ENV);
+        with_consent(scene, "cp .env .env.bak; cp .env plain; echo API_KEY= > .env").ok();
+        shows_no_secret(scene.supervised(&["--quiet"], "mv .env.bak .env; cat .env").ok())
+            .says("with your real secrets");
+        scene.cli(&["apply"]).ok();
+        assert_eq!(scene.read(".env"), ENV);
+        scene.supervised(&["--quiet"], "echo A_KEY=supervise-masked-0123456789abcdef > .env.b").says("secrets: .env.b");
+    });
+}
+
+#[test]
+fn no_value_moves_into_a_file_that_the_session_may_read_as_it_is() {
+    each_user(|scene| {
+        scene.plain("echo A_KEY=First1 > .env; echo A_KEY=$DUMMY_SECRET > .env.prod").ok();
+        let session = scene.attended(&mut scene.session(&["--read", ".env"], "cp .env.prod .env; cat .env"));
+        scene.cli(&["approve", scene.question()["id"].as_str().unwrap()]).ok();
+        shows_no_secret(session.finish()).says("First1");
     });
 }

@@ -83,6 +83,9 @@ fn git_works_when_its_own_configuration_is_in_the_working_tree_and_has_a_token()
         }
         scene.supervised(&[], "git add dot.gitconfig").failed();
         scene.supervised(&[], "git add local").failed();
+        scene.supervised(&[], "git hash-object -w ./local").failed().says("masked-value");
+        scene.supervised(&[], "git config -f local user.name Al").ok();
+        scene.plain("git config user.name; git config hub.token").ok().prints("Al\nhunter2\n");
     });
 }
 
@@ -142,7 +145,7 @@ fn git_stashes_a_staged_secret_and_brings_it_back() {
             git commit -q --allow-empty -m b; git switch -q main; git commit -q --allow-empty -m c
             echo A_KEY=a1 >> .env; git add .env; echo work >> f";
         scene.plain(setup).ok();
-        scene.supervised(&[], "git rebase --autostash other").ok();
+        scene.supervised(&[], "git rebase --autostash other; cat .env").ok().says("A_KEY=supervise-masked-");
         assert_eq!([scene.read(".env"), scene.read("f")], ["A=1\nA_KEY=a1\n", "A=1\nwork\n"]);
     });
 }

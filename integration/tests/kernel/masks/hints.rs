@@ -28,6 +28,7 @@ fn keys_stay_refused_and_no_hint_names_one() {
         ("../keys/work", &key),
         ("../.exports", &format!("export A_TOKEN={SECRET}\n")),
         ("../.config/hub", &format!("github.com:\n- user: me\n  oauth_token: {SECRET}\n")),
+        ("../.authinfo", &format!("machine a.example login me password {SECRET}\n")),
         ("../.gem/credentials", SECRET),
     ] {
         each_user(|scene| {
@@ -46,4 +47,13 @@ fn a_start_up_file_is_proposed_for_writing_only_if_it_has_no_secret() {
         scene.write("../.bashrc", "alias l=ls\n");
         scene.supervised(&[], "echo >> ~/.bashrc").failed().says("--write");
     });
+}
+
+#[test]
+fn a_harmless_file_is_proposed_whatever_its_name() {
+    let scene = Scene::new(users()[0]);
+    for file in ["../monkey.png", "../login.py", "../.exrc"] {
+        scene.write(file, if file.ends_with("py") { "token = lexer.next()" } else { "set nu" });
+        scene.supervised(&[], &format!("cat {file}")).failed().says("--read");
+    }
 }

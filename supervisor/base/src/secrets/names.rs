@@ -45,12 +45,15 @@ pub(super) static PASSWORD_WORDS: Words =
     Words::new("PASSWORD PASSWD PASS PW PWD PASSPHRASE PASSCODE PINCODE PIN SECRET");
 pub(super) static DESCRIPTIONS: Words =
     Words::new("NAME VERSION TYPE MODE METHOD MECHANISM HELPER ASKPASS STDIN ALIAS REF REGION PROJECT HOST");
-/// With one of these words in its name, a number is an amount, however long it is.
+/// With one of these words in its name, a round number is an amount, however long it is.
 pub(super) static AMOUNT_WORDS: Words = Words::new(
     "MAX MIN LIMIT SIZE LENGTH LEN BITS BYTES COUNT TOKENS BUDGET THRESHOLD RATE ROUNDS ITERATIONS COST \
     RETRIES ATTEMPTS TTL AGE TIMEOUT EXPIRY EXPIRE EXPIRES EXPIRATION LIFETIME VALIDITY DURATION INTERVAL PERIOD WINDOW \
-    DELAY LEEWAY TIME MS MILLIS SECS SECONDS MINUTES HOURS DAYS PORT",
+    DELAY LEEWAY TIME MS MILLIS SECS SECONDS MINUTES HOURS DAYS PORT EXP MAXAGE LIFESPAN",
 );
+/// After the name of a secret, these words say only which one it is.
+pub(super) static STAGE_WORDS: Words =
+    Words::new("PROD PRODUCTION LIVE STAGE STAGING DEV DEVELOPMENT TEST LOCAL OLD NEW ADMIN");
 /// With one of these in its name, an option takes no mere choice.
 pub(super) static LOGIN_WORDS: Words = Words::new("LOGIN CODE ACCESS SESSION LICENSE PHRASE UNLOCK BEARER");
 /// Under a name that ends in one of these, even a number or a usual word may open something.

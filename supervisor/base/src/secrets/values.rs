@@ -43,7 +43,9 @@ impl Doubt {
 
 /// As in `--max-old-space-size=4096`, and not in `user=me password=test`.
 fn has_only_common_words(value: &[u8]) -> bool {
-    let is_common = |word: &[u8]| is_number(word) || prose::kind_of(word) == prose::Kind::Ordinary;
+    // Java's `-Xmx2g` and `-Xss4m` give sizes.
+    let is_size = |word: &[u8]| word.starts_with(b"-X") && word.get(4..).is_some_and(is_number);
+    let is_common = |word: &[u8]| is_number(word) || is_size(word) || prose::kind_of(word) == prose::Kind::Ordinary;
     value.split(|byte| b" ,=".contains(byte)).all(is_common) && !words(&value.to_str_lossy()).any(is_secret_word)
 }
 
@@ -181,11 +183,14 @@ pub fn secret_parts(name: &str, value: &[u8], doubt: Doubt) -> Vec<Range<usize>>
 
 fn parts_after_scheme(name: &str, value: &[u8], doubt: Doubt) -> Vec<Range<usize>> {
     let has_only_digits: bool = value.iter().all(u8::is_ascii_digit);
-    let is_amount = || has_only_digits && value.len() <= 12 && AMOUNT_WORDS.are_in(name);
+    let is_round = |number: u64| number.is_multiple_of(1000) || number.is_multiple_of(1024);
+    let is_amount = || AMOUNT_WORDS.are_in(name) && value.to_str().is_ok_and(|it| it.parse().is_ok_and(is_round));
     let is_pin = || {
-        let is_last = |last: &str| is_secret_word(last) && !last.to_ascii_uppercase().ends_with("TOKENS");
-        !value.contains(&b',') && words(name).next_back().is_some_and(is_last)
-            || has_only_digits && value.len() > 3 && is_secret_name(name) && !is_amount()
+        let last: &str = words(name).next_back().unwrap_or_default();
+        let is_qualified =
+            || STAGE_WORDS.has(last.as_bytes()) || PASSWORD_WORDS.are_in(name) && !AMOUNT_WORDS.has(last.as_bytes());
+        !value.contains(&b',') && is_secret_word(last) && !last.to_ascii_uppercase().ends_with("TOKENS")
+            || has_only_digits && value.len() > 3 && is_secret_name(name) && is_qualified()
     };
     if value.is_empty() || SWITCHES.has(value) {
         return Vec::new();

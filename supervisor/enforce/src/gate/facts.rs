@@ -113,6 +113,12 @@ impl<'a> Facts<'a> {
         }
     }
 
+    fn is_in_head(&self) -> bool {
+        let content = || self.provenance.content(self.path);
+        self.is_same_as_head.set(self.failure.or(self.inspector.head_has(self.path, content), false));
+        self.is_same_as_head.get()
+    }
+
     /// Git would show what its index has anyway. It reads the file in place of that object, and replaces it to stash it.
     fn is_staged_for_git(&self) -> bool {
         let Some((vault, _)) = self.provenance.vault().filter(|_| self.programs().iter().any(|it| it == b"git")) else {
@@ -136,9 +142,9 @@ impl FileFacts for Facts<'_> {
             // The rule works this one out itself, since it depends on the rule's paths.
             Fact::InOwnEntry => false,
             Fact::PublicPem => content().is_some_and(|content| is_public_pem(&content)),
+            // A key that git had written again would be the session's own, so git may only read a staged one.
             Fact::SameAsHead => {
-                self.is_same_as_head.set(self.failure.or(self.inspector.head_has(self.path, content), false));
-                self.is_same_as_head.get() || self.is_staged_for_git()
+                self.is_in_head() || self.provenance.is_gits_work(self.path) && self.is_staged_for_git()
             }
         }
     }
@@ -165,7 +171,15 @@ impl FileFacts for Facts<'_> {
 
     fn has_secrets(&self, mask: &Mask) -> bool {
         let Some(content) = self.provenance.content(self.path) else { return self.provenance.may_hold_secrets() };
-        !self.secrets_in(mask, &content).is_ok_and(|found| found.is_empty()) && !self.holds(Fact::SameAsHead)
+        let found: Result<Vec<Found>, String> = self.secrets_in(mask, &content);
+        if found.as_ref().is_ok_and(Vec::is_empty) || self.is_in_head() {
+            return false;
+        }
+        let is_staged: bool = self.is_staged_for_git();
+        if let (true, Some((vault, _)), Ok(found)) = (is_staged, self.provenance.vault(), &found) {
+            vault.note_staged_secrets(self.path, &content, found);
+        }
+        !is_staged
     }
 
     fn has_secrets_on_disk(&self, mask: &Mask) -> bool {

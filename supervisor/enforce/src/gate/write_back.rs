@@ -40,11 +40,12 @@ pub enum Sources {
 }
 
 impl MaskedFile<'_> {
-    /// What is to land of `new`, which the session has written in place of `old`.
-    pub fn restore(&self, old: &[u8], new: &[u8]) -> Result<Vec<u8>, String> {
+    /// What is to land of `new`, which the session has written in place of `old`. `is_read_masked` is false if the user has
+    /// granted the reading of the file as it is.
+    pub fn restore(&self, old: &[u8], new: &[u8], is_read_masked: bool) -> Result<Vec<u8>, String> {
         self.vault.note_written(self.path, new, &self.mask.find(new).unwrap_or_default());
         let is_asked: bool = self.mask.question.is_some() && self.secrets(old).is_ok_and(|found| !found.is_empty());
-        self.fill(old, new, if is_asked { Sources::AllFiles } else { Sources::SameFile })
+        self.fill(old, new, if is_asked && is_read_masked { Sources::AllFiles } else { Sources::SameFile })
     }
 
     /// `new` with the real values in place of their placeholders.
@@ -72,7 +73,7 @@ impl MaskedFile<'_> {
             let elsewhere =
                 || self.vault.recall_from_any(self.mask.syntax, placeholder).filter(|(_, was)| was.name == name);
             let secret: Option<Masked> = self
-                .value_for(&present, placeholder, counterpart.map(|one| &one.secret))
+                .value_for(&present, placeholder, counterpart)
                 .or_else(|| (sources == Sources::AllFiles).then(elsewhere).flatten());
             let is_stray: bool = secret.is_none() && !in_old.contains(placeholder);
             if is_stray && (counterpart.is_some() || sources == Sources::AllFiles && !name.is_empty()) {
@@ -80,6 +81,9 @@ impl MaskedFile<'_> {
                 return Err(format!("the placeholder for {name} stands for no value that this file can have"));
             }
             has_stray |= is_stray;
+            if secret.is_some() && !present.iter().any(|one| one.placeholder.as_bytes() == placeholder) {
+                self.vault.note_placed(self.path, placeholder);
+            }
             values.extend(secret.map(|secret| (place, secret)));
         }
         let kept: FxHashSet<(&[u8], &str)> = values.iter().map(|(_, (value, was))| (&value[..], &*was.name)).collect();
@@ -142,11 +146,13 @@ impl MaskedFile<'_> {
 
     /// The value that `placeholder` stands for, if it has one in this file. `counterpart` is the secret that
     /// stands where the placeholder was written.
-    fn value_for(&self, present: &[Present], placeholder: &[u8], counterpart: Option<&Masked>) -> Option<Masked> {
+    fn value_for(&self, present: &[Present], placeholder: &[u8], counterpart: Option<&Present>) -> Option<Masked> {
         let same: Option<Masked> =
             present.iter().find(|it| it.placeholder.as_bytes() == placeholder).map(|it| it.secret.clone());
         // If the user has changed the value since it was read, the new one stays.
-        let former = || self.vault.recall(self.path, placeholder).map(|former| counterpart.cloned().unwrap_or(former));
+        let newer = || counterpart.filter(|it| !self.vault.was_placed(self.path, it.placeholder.as_bytes()));
+        let former =
+            || self.vault.recall(self.path, placeholder).map(|old| newer().map_or(old, |it| it.secret.clone()));
         same.or_else(|| self.vault.issued_for(self.path, placeholder)).or_else(former)
     }
 }

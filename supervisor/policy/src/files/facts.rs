@@ -64,7 +64,7 @@ pub struct Doubts {
 pub enum Fact {
     /// The file does not exist yet, or this session made it.
     MadeBySession,
-    /// Its content is what `HEAD` had at that path when the session started, or git asks and has it staged.
+    /// Its content is what `HEAD` had at that path when the session started, or git reads it and has it staged.
     SameAsHead,
     /// Git writes it in a repository or worktree that this session made, in a directory whose name has no leading dot.
     InNewCheckout,

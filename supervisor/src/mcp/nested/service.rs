@@ -236,6 +236,6 @@ impl Connection {
         is_permissible
             && is_in_workspace
             && matches!(held.change, Change::Whole { .. })
-            && self.service.keeper.keep(&Held { path, rule, is_locked: false, is_staged: true, ..held })
+            && self.service.keeper.keep(&Held { path, rule, is_locked: false, is_staged: true, masked: None, ..held })
     }
 }

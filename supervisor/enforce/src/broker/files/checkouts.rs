@@ -27,6 +27,7 @@ use sys::fs::{self, FileId};
 
 use super::drafts::{content_of, open_with_lock};
 use super::git_failure::note_refusal;
+use super::git_reads::works_on_tree;
 use super::losses::is_git;
 use super::mixed::{Plan, Write, is_in_working_tree, unanswered};
 use super::open::{PLAIN_MODE, descriptor};
@@ -69,7 +70,7 @@ pub struct Checkouts {
 
 /// Whether this is git, changing a file of a project.
 pub(super) fn is_checkout(call: &Call<'_>, path: &Path) -> bool {
-    is_git(call) && is_in_working_tree(path) && paths::name(path) != b".git"
+    works_on_tree(call) && is_in_working_tree(path) && paths::name(path) != b".git"
 }
 
 /// Whether the directory still has the path that verdicts are about. It may have been renamed since git opened the file.

@@ -32,6 +32,11 @@ pub struct GitRead {
     pub is_refused: bool,
 }
 
+/// Whether the caller is git, and is not merely reading or changing a file of settings.
+pub(super) fn works_on_tree(call: &Call<'_>) -> bool {
+    is_git(call) && !call.caller.image.names.iter().any(|name| name == b"git-config")
+}
+
 /// Git opens a file of a working tree by its path in the index, and its own configuration never so.
 fn is_spelled_as_in_index(at: &PathAt) -> bool {
     at.path.split_str("/").all(|name| !matches!(name, b"" | b"." | b".." | b".git"))
@@ -45,8 +50,7 @@ pub(super) fn git_read(call: &Call<'_>, at: &PathAt, node: &Node, mask: Option<&
             && may_be_committed(&call.session.policy.files, &node.path)
     };
     let is_work = || is_spelled_as_in_index(at) && is_in_working_tree(&node.path) || by_other_path();
-    let reads_settings = || call.caller.image.names.iter().any(|name| name == b"git-config");
-    (is_git(call) && !reads_settings() && node.stat.is_file() && is_work()).then(GitRead::default)
+    (works_on_tree(call) && node.stat.is_file() && is_work()).then(GitRead::default)
 }
 
 fn unreadable() -> nix::Result<OwnedFd> {

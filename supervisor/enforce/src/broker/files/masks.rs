@@ -6,11 +6,12 @@ use base::{paths, text};
 use bstr::ByteSlice;
 use policy::files::{Access, FilePolicy, MAX_COMPARED, unmasks};
 use policy::inspection::Inspector;
-use policy::masks::{Found, Mask, placeholders_in};
+use policy::masks::{Found, Mask, Syntax, placeholders_in};
 use policy::mixed::MAX_SIZE;
 use policy::{Rule, Verdict};
 
 use super::Files;
+use super::git_reads::works_on_tree;
 use super::judge::Judged;
 use super::losses::is_git;
 use super::mixed::is_in_working_tree;
@@ -66,7 +67,7 @@ impl Files {
 
     /// Lets the rules with a mask give way for the rest of this call, unless git could commit the placeholders.
     pub(super) fn begin_masking(call: &Call<'_>, path: &Path) {
-        call.is_masking.set(!(is_git(call) && may_be_committed(&call.session.policy.files, path)));
+        call.is_masking.set(!(works_on_tree(call) && may_be_committed(&call.session.policy.files, path)));
     }
 
     /// Judges the reading of a file that has a mask.
@@ -151,10 +152,12 @@ impl Files {
         Ok(copy)
     }
 
-    /// The refusal, if `path` is where a program other than git would store a masked copy as a git object. Git itself gets
-    /// no such copy.
+    /// The refusal, if `path` is where a git client would store a masked copy as an object. Git itself gets only copies of
+    /// its configuration, so any other file that it stores is one that the session has made.
     pub(super) fn objection_to_object(&self, call: &Call<'_>, path: &Path) -> Option<Verdict<'static>> {
-        let file: PathBuf = self.session.vault.copy_stored_at(path).filter(|_| !is_git(call))?;
+        let is_config =
+            |file: &Path| self.mask_at(&call.caller, file, true).is_some_and(|it| it.1.syntax == Syntax::GitConfig);
+        let file: PathBuf = self.session.vault.copy_stored_at(path).filter(|file| !is_git(call) || is_config(file))?;
         Some(Verdict::about(&STORED, text::relative(&file, &call.session.policy.files.workspace)))
     }
 
@@ -183,7 +186,12 @@ impl Files {
     ) -> Result<Vec<u8>, Verdict<'static>> {
         let Some((_, mask)) = self.mask_at(caller, path, false) else { return Ok(self.naming_users_cache(path, new)) };
         let file = MaskedFile { path, mask, vault: &self.session.vault, inspector, is_own: false };
-        let landing: Vec<u8> = file.restore(old, &new).map_err(|why| Verdict::about(&MISPLACED, why))?;
+        if mask.question.is_some() && placeholders_in(&new).any(|place| !file.vault.has_masked(&new[place])) {
+            self.recall_earlier_copies(caller);
+        }
+        let is_read_masked: bool = self.mask_at(caller, path, true).is_some();
+        let landing: Vec<u8> =
+            file.restore(old, &new, is_read_masked).map_err(|why| Verdict::about(&MISPLACED, why))?;
         if mask.question.is_some() && placeholders_in(&landing).next().is_some() {
             self.masked_copies.lock().insert(path.to_owned(), caller.clone());
         }

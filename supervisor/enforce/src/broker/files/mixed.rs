@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use base::logging::LogError;
+use base::state::Places;
 use base::{paths, text};
 use bstr::ByteSlice;
 use nix::errno::Errno;
@@ -47,6 +48,8 @@ fn has_conflict(content: &[u8]) -> bool {
 pub struct Versions {
     pub store: HeldStore,
     pub private_store: HeldStore,
+    /// Where the workspace's other sessions are found.
+    pub(super) places: Places,
     /// The files of which the session may have a version from its start.
     private_paths: FxHashSet<PathBuf>,
     held: Mutex<FxHashMap<PathBuf, Arc<Held>>>,
@@ -60,9 +63,9 @@ pub struct Versions {
 }
 
 impl Versions {
-    pub fn new(store: HeldStore, private_store: HeldStore, private_paths: FxHashSet<PathBuf>) -> Self {
+    pub fn new(store: HeldStore, private_store: HeldStore, private_paths: FxHashSet<PathBuf>, places: Places) -> Self {
         let (held, has_held, unrecorded, placeholders) = Default::default();
-        Self { store, private_store, private_paths, held, has_held, unrecorded, placeholders }
+        Self { store, private_store, places, private_paths, held, has_held, unrecorded, placeholders }
     }
 
     pub(super) fn held(&self, path: &Path) -> Option<Arc<Held>> {
@@ -333,6 +336,7 @@ impl Files {
             is_staged: self.session.policy.files.origin.is_some(),
             mode: write.mode,
             change: change.clone(),
+            masked: None,
         };
         if let Some(private) = plan.private.as_ref().filter(|_| versions.private_paths.contains(path)) {
             match private.size() {
@@ -388,7 +392,7 @@ impl Files {
     }
 
     /// Where a held change would land. A staged copy's own git files have no such place.
-    pub(super) fn path_for_apply(&self, path: &Path) -> Option<PathBuf> {
+    fn path_for_apply(&self, path: &Path) -> Option<PathBuf> {
         let policy = &self.session.policy.files;
         match policy.origin.as_ref().zip(paths::below(path, &policy.workspace)) {
             Some((origin, inside)) => is_in_working_tree(path).then(|| paths::join(&origin.path, inside)),

@@ -35,7 +35,7 @@ mod unconfined;
 
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 pub use git_reads::GitRead;
@@ -72,6 +72,7 @@ pub struct Files {
     noted_masked: Mutex<FxHashSet<(PathBuf, bool)>>,
     /// The files with a mask to which placeholders were written, and who wrote them.
     masked_copies: Mutex<FxHashMap<PathBuf, Caller>>,
+    recalled_copies: Once,
     /// The masked files that have lost a name. A descriptor may still lead to one, and no path tells what it holds.
     removed_masked: Mutex<FxHashSet<FileId>>,
     checkouts: checkouts::Checkouts,
@@ -119,6 +120,7 @@ impl Files {
             versions,
             noted_masked: Mutex::default(),
             masked_copies: Mutex::default(),
+            recalled_copies: Once::new(),
             untrue_indexes: Mutex::default(),
             recorded_entries: Mutex::default(),
             removed_masked: Mutex::default(),
