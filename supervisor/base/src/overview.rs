@@ -1,7 +1,6 @@
 //! A bounded look at the upper levels of a directory, where programs keep their logins.
 
 use std::collections::VecDeque;
-use std::ffi::OsStr;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -64,15 +63,6 @@ impl Overview {
     }
 }
 
-fn is_one_of(list: &str, extension: &OsStr) -> bool {
-    list.split(' ').any(|known| extension.eq_ignore_ascii_case(known))
-}
-
-/// Whether the name is that of settings, of records or of shell text that may set variables.
-pub fn is_data(path: &Path) -> bool {
-    path.extension().is_none_or(|it| is_one_of(DATA, it) || is_one_of("sh bash zsh fish local rc p8 asc", it))
-}
-
 impl DataFile {
     /// Takes the file for one of data, whatever its name.
     pub fn read(path: PathBuf) -> Self {
@@ -81,7 +71,8 @@ impl DataFile {
     }
 
     fn at(path: PathBuf, depth: usize) -> Option<Self> {
-        let is_known: Option<bool> = path.extension().map(|found| is_one_of(DATA, found));
+        let is_known: Option<bool> =
+            path.extension().map(|found| DATA.split(' ').any(|known| found.eq_ignore_ascii_case(known)));
         let found: std::fs::Metadata = path.symlink_metadata().ok().filter(|it| it.is_file() && it.len() > 0)?;
         let is_named: bool = depth == 1 || is_known == Some(true);
         let is_private: bool = is_named && found.mode() & 0o044 == 0;

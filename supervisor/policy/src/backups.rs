@@ -24,20 +24,24 @@ fn without_ending(name: &[u8]) -> Option<&[u8]> {
     ENDINGS.iter().any(|known| ending.eq_ignore_ascii_case(known.as_bytes())).then(|| without_numbers(rest))
 }
 
-/// The file of which `path` would be a backup.
-pub fn original_of(path: &Path) -> Option<PathBuf> {
+/// The files of which `path` could be a backup.
+pub fn originals_of(path: &Path) -> Vec<PathBuf> {
     let whole: &[u8] = paths::bytes(path);
     // Every open asks this of many sets, and few names end like a backup.
-    whole.last().filter(|last| b"~#kpdgey".contains(&last.to_ascii_lowercase()) || last.is_ascii_digit())?;
+    let may_end = |last: &u8| b"~#kpdgey".contains(&last.to_ascii_lowercase()) || last.is_ascii_digit();
+    if !whole.last().is_some_and(may_end) && !matches!(whole, [.., b'.', b's', b'w', _]) {
+        return Vec::new();
+    }
     let name: &[u8] = paths::name(path);
-    let original: &[u8] = match name {
-        // Vim's swap file and undo file.
-        [b'.', original @ .., b'.', b's', b'w', b'p'] | [b'.', original @ .., b'.', b'u', b'n', b'~'] => original,
-        [b'#', original @ .., b'#'] => original,
-        [rest @ .., b'~'] => rest.trim_end_with(|it| it.is_ascii_digit()).strip_suffix(b".~").unwrap_or(rest),
-        _ => without_ending(name)?,
+    let originals: [Option<&[u8]>; 2] = match name {
+        // Vim's swap file starts with a dot, and gets no second one.
+        [dotted @ .., b'.', b's', b'w', b'a'..=b'p'] if name[0] == b'.' => [Some(dotted), dotted.get(1..)],
+        [b'.', original @ .., b'.', b'u', b'n', b'~'] | [b'#', original @ .., b'#'] => [Some(original), None],
+        [rest @ .., b'~'] => [rest.trim_end_with(|it| it.is_ascii_digit()).strip_suffix(b".~").or(Some(rest)), None],
+        _ => [without_ending(name), None],
     };
-    (!original.is_empty()).then(|| paths::owned([&whole[..whole.len() - name.len()], original].concat()))
+    let beside = |original: &[u8]| paths::owned([&whole[..whole.len() - name.len()], original].concat());
+    originals.into_iter().flatten().filter(|original| !original.is_empty()).map(beside).collect()
 }
 
 #[cfg(test)]
@@ -47,11 +51,15 @@ mod tests {
     #[test]
     fn a_backup_is_told_from_a_name_that_ends_alike() {
         let endings = ["~", ".~1~", ".BAK", "-backup", "_old2", " copy 2", ".bak.2026-01-02", ".1700000000.backup"];
-        for name in endings.map(|it| format!(".p12{it}")).into_iter().chain(["#.p12#", "..p12.un~"].map(String::from)) {
-            assert_eq!(original_of(&Path::new("/a").join(&name)), Some("/a/.p12".into()), "{name}");
+        for name in endings
+            .map(|it| format!(".p12{it}"))
+            .into_iter()
+            .chain(["#.p12#", "..p12.un~", ".p12.swp", "..p12.swo"].map(String::from))
+        {
+            assert!(originals_of(&Path::new("/a").join(&name)).contains(&"/a/.p12".into()), "{name}");
         }
         for path in ["/a/.envold", "/a/.env2", "/a/.bak", "/a/~", "/a/#", "/a.bak/b", "/"] {
-            assert_eq!(original_of(Path::new(path)), None, "{path}");
+            assert!(originals_of(Path::new(path)).is_empty(), "{path}");
         }
     }
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use base::disk::Disk;
-use base::overview::{DataFile, Overview, is_data};
+use base::overview::{DataFile, Overview};
 use base::secrets::values;
 use base::{paths, text};
 use bstr::ByteSlice;
@@ -19,6 +19,9 @@ use super::{Action, Policy, Rule, masks};
 
 /// Beside the names of secrets, these words mark a file as personal.
 const PERSONAL_WORDS: [&str; 4] = ["history", "wallet", "login", "keyring"];
+/// The extensions of source code, documents and media, which speak of keys and tokens without holding one.
+const CONTENT: &str =
+    "c h cc cpp hpp rs go java kt cs py rb php js mjs jsx ts tsx css html md rst pdf png jpg jpeg gif svg webp";
 /// The advice for a file whose grant would hand over a secret.
 const OUTSIDE: &str = "it seems to hold a secret, so do this outside the session; for git and gh, pass --allow-git; for \
     an API, add a [[credential]]";
@@ -65,7 +68,7 @@ fn path_advice(policy: &Policy, path: &Path, writes: bool, is_probe: bool, disk:
         None if !disk.exists(path) && is_shared(policy, path) => {
             return "make it outside the session, and grant only what is needed in it".to_owned();
         }
-        None if is_data(path) && disk.file(path).is_some_and(|file| is_login(&file)) => return OUTSIDE.to_owned(),
+        None if disk.file(path).is_some_and(|file| is_login(&file)) => return OUTSIDE.to_owned(),
         None => path,
     };
     format!("--{} {}", if writes { "write" } else { "read" }, text::word(paths::bytes(granted)))
@@ -81,9 +84,14 @@ fn would_show_secret(policy: &Policy, path: &Path, disk: &dyn Disk) -> bool {
 
 /// Whether a file that no rule knows seems to be a key or a login.
 fn is_login(file: &DataFile) -> bool {
+    let is_content = |extension: &OsStr| CONTENT.split(' ').any(|known| extension.eq_ignore_ascii_case(known));
     // `.netrc` and the settings of mail programs have no sign between a name and its value.
-    let has_password = || file.path.extension().is_none() && file.content.fields().any(|word| word == b"password");
-    file.path.file_name().is_some_and(is_suspect_name) || has_secret(file) || has_password()
+    let is_label = |word: &[u8]| word.eq_ignore_ascii_case(b"password") || word.eq_ignore_ascii_case(b"pass");
+    let has_password = || file.path.extension().is_none() && file.content.fields().any(is_label);
+    match file.path.extension().is_some_and(is_content) {
+        true => file.content.contains_str("PRIVATE KEY-----"),
+        false => file.path.file_name().is_some_and(is_suspect_name) || has_secret(file) || has_password(),
+    }
 }
 
 fn is_suspect_name(name: &OsStr) -> bool {

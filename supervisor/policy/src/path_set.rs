@@ -128,12 +128,12 @@ impl PathSet {
         let has = |path: &Path| {
             self.trees.iter().any(|it| self.is_in(path, it)) || self.globs.iter().any(|it| self.matches(it, path))
         };
-        has(path) || self.original_of(path).is_some_and(|original| has(&original))
+        has(path) || self.originals_of(path).iter().any(|original| has(original))
     }
 
-    /// The file of which `path` would be a backup, if the set covers backups.
-    pub fn original_of(&self, path: &Path) -> Option<PathBuf> {
-        self.covers_backups.then(|| backups::original_of(path))?
+    /// The files of which `path` could be a backup, if the set covers backups.
+    pub fn originals_of(&self, path: &Path) -> Vec<PathBuf> {
+        if self.covers_backups { backups::originals_of(path) } else { Vec::new() }
     }
 
     /// The trees and the targets of symlinks.

@@ -1,5 +1,6 @@
 //! What the user reads on stderr when a session ends.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use base::paths::git_directory_of;
@@ -72,10 +73,14 @@ fn masked_copies(session: &LiveSession, directory: &SessionDir, changes: &[Chang
     let landed = written
         .filter(|it| session.vault.has_masked_any() || has_mask(&it.path))
         .filter(|it| files::read_small(&it.path, MAX_SEARCHED).is_ok_and(|content| has_one(&it.path, &content)));
-    let is_copy =
-        |held: &Held| matches!(&held.change, held::Change::Whole { new: Some(new), .. } if has_one(&held.path, &new.0));
+    let is_copy = |held: &Held| match &held.change {
+        held::Change::Whole { new, .. } => held.masked.iter().chain(new).any(|new| has_one(&held.path, &new.0)),
+        held::Change::Keys { changes, .. } => {
+            changes.iter().flat_map(|it| &it.to).any(|to| has_one(&held.path, to.as_bytes()))
+        }
+    };
     let held = HeldStore::of_session(directory).list().0.into_iter().filter(is_copy).map(|held| held.path);
-    let all: Vec<PathBuf> = landed.map(|change| change.path.to_path_buf()).chain(held).collect();
+    let all: BTreeSet<PathBuf> = landed.map(|change| change.path.to_path_buf()).chain(held).collect();
     let shown = all.iter().take(SHOWN_CHANGES).map(|path| text::relative(path, &directory.record.workspace));
     let names: Vec<String> = shown.chain(more(all.len(), SHOWN_CHANGES, "")).collect();
     (!all.is_empty()).then(|| vec![format!("copied with placeholders in place of your secrets: {}", names.join(", "))])

@@ -121,5 +121,47 @@ fn no_value_moves_into_a_file_that_the_session_may_read_as_it_is() {
         let session = scene.attended(&mut scene.session(&["--read", ".env"], "cp .env.prod .env; cat .env"));
         scene.cli(&["approve", scene.question()["id"].as_str().unwrap()]).ok();
         shows_no_secret(session.finish()).says("First1");
+        scene.plain("cp .env.prod .env; cat .env").ok().says(SECRET);
+    });
+}
+
+#[test]
+fn a_value_that_the_user_has_changed_gives_way_to_another_file_and_not_to_a_stale_edit() {
+    for (source, expected) in [("seen", "A_KEY=Second2\n"), (".env.dev", "A_KEY=First1\n")] {
+        each_user(|scene| {
+            scene.plain("echo A_KEY=First1 | tee .env > .env.dev").ok();
+            let script =
+                format!("cat .env > seen; touch read; until test -e go; do sleep 0.05; done; cp {source} .env");
+            let session = scene.attended(&mut scene.session(&[], &script));
+            wait_until("the file is read", || scene.has("read"));
+            scene.plain("echo A_KEY=Second2 > .env; touch go").ok();
+            scene.cli(&["approve", scene.question()["id"].as_str().unwrap()]).ok();
+            session.finish().ok();
+            assert_eq!(scene.read(".env"), expected);
+        });
+    }
+}
+
+#[test]
+fn a_server_that_moves_to_another_file_of_settings_keeps_its_token() {
+    each_user(|scene| {
+        scene.write(
+            ".mcp.json",
+            format!(r#"{{"mcpServers": {{"a": {{"command": "a", "env": {{"A_TOKEN": "{SECRET}"}}}}}}}}"#),
+        );
+        let script = "mkdir n; cp .mcp.json n; echo '{\"mcpServers\": {}}' > .mcp.json";
+        shows_no_secret(scene.supervised(&[], script).ok()).says("secrets: n/.mcp.json");
+        scene.cli(&["apply"]).ok();
+        assert!(scene.read("n/.mcp.json").contains(SECRET));
+    });
+}
+
+#[test]
+fn a_staged_sessions_copy_lands_with_its_placeholders() {
+    each_user(|scene| {
+        scene.write("../.npmrc", format!("//r.example/:_authToken={SECRET}\n"));
+        scene.supervised(&["--stage"], "cp ~/.npmrc .npmrc").ok();
+        scene.cli(&["apply", "--allow", ".npmrc"]).ok();
+        assert!(scene.read(".npmrc").contains("supervise-masked-"));
     });
 }

@@ -84,6 +84,7 @@ fn git_works_when_its_own_configuration_is_in_the_working_tree_and_has_a_token()
         scene.supervised(&[], "git add dot.gitconfig").failed();
         scene.supervised(&[], "git add local").failed();
         scene.supervised(&[], "git hash-object -w ./local").failed().says("masked-value");
+        scene.plain("git hash-object -w ./local").ok();
         scene.supervised(&[], "git config -f local user.name Al").ok();
         scene.plain("git config user.name; git config hub.token").ok().prints("Al\nhunter2\n");
     });
@@ -158,4 +159,9 @@ for name in 'plain', '.env':
     os.makedirs('.git/objects/' + id[:2], exist_ok=True); open('.git/objects/new', 'wb').write(zlib.compress(text))
     os.rename('.git/objects/new', f'.git/objects/{id[:2]}/{id[2:]}')""#;
     guard("masked-value", &format!("git init -q; echo a > plain; printf '{ENV}' > .env"), store);
+}
+
+#[test]
+fn git_does_not_move_a_staged_key_to_an_open_name() {
+    guard("secrets", "git init -q; echo $DUMMY_SECRET > tls.key; git add tls.key", "git mv tls.key open");
 }

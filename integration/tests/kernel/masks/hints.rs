@@ -26,7 +26,9 @@ fn keys_stay_refused_and_no_hint_names_one() {
         ("service-account.json.orig", &login),
         // No rule names these.
         ("../keys/work", &key),
-        ("../.exports", &format!("export A_TOKEN={SECRET}\n")),
+        ("../id_ed25519.github", &key),
+        ("../.mbsyncrc", &format!("User me\nPass {SECRET}\n")),
+        ("../.bashrc.work", &format!("export A_TOKEN={SECRET}\n")),
         ("../.config/hub", &format!("github.com:\n- user: me\n  oauth_token: {SECRET}\n")),
         ("../.authinfo", &format!("machine a.example login me password {SECRET}\n")),
         ("../.gem/credentials", SECRET),

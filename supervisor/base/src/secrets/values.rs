@@ -183,14 +183,18 @@ pub fn secret_parts(name: &str, value: &[u8], doubt: Doubt) -> Vec<Range<usize>>
 
 fn parts_after_scheme(name: &str, value: &[u8], doubt: Doubt) -> Vec<Range<usize>> {
     let has_only_digits: bool = value.iter().all(u8::is_ascii_digit);
-    let is_round = |number: u64| number.is_multiple_of(1000) || number.is_multiple_of(1024);
-    let is_amount = || AMOUNT_WORDS.are_in(name) && value.to_str().is_ok_and(|it| it.parse().is_ok_and(is_round));
+    let is_round = |units: [u64; 2]| {
+        value
+            .to_str()
+            .is_ok_and(|it| it.parse::<u64>().is_ok_and(|it| units.iter().any(|unit| it.is_multiple_of(*unit))))
+    };
+    let is_amount = || AMOUNT_WORDS.are_in(name) && is_round([1000, 1024]);
     let is_pin = || {
         let last: &str = words(name).next_back().unwrap_or_default();
-        let is_qualified =
-            || STAGE_WORDS.has(last.as_bytes()) || PASSWORD_WORDS.are_in(name) && !AMOUNT_WORDS.has(last.as_bytes());
+        // As in `TOKEN_TTL=3599` and `TOKEN_REFRESH=3600`.
+        let is_quantity = || AMOUNT_WORDS.has(last.as_bytes()) || !PASSWORD_WORDS.are_in(name) && is_round([60, 100]);
         !value.contains(&b',') && is_secret_word(last) && !last.to_ascii_uppercase().ends_with("TOKENS")
-            || has_only_digits && value.len() > 3 && is_secret_name(name) && is_qualified()
+            || has_only_digits && value.len() > 3 && is_secret_name(name) && !is_quantity()
     };
     if value.is_empty() || SWITCHES.has(value) {
         return Vec::new();

@@ -149,8 +149,10 @@ impl MaskedFile<'_> {
     fn value_for(&self, present: &[Present], placeholder: &[u8], counterpart: Option<&Present>) -> Option<Masked> {
         let same: Option<Masked> =
             present.iter().find(|it| it.placeholder.as_bytes() == placeholder).map(|it| it.secret.clone());
-        // If the user has changed the value since it was read, the new one stays.
-        let newer = || counterpart.filter(|it| !self.vault.was_placed(self.path, it.placeholder.as_bytes()));
+        // If the user has changed the value since it was read here, the new one stays.
+        let is_users = |now: &&Present| !self.vault.was_placed(self.path, now.placeholder.as_bytes());
+        let is_from_here = || self.mask.question.is_none() || self.vault.was_last_read_in(self.path, placeholder);
+        let newer = || counterpart.filter(is_users).filter(|_| is_from_here());
         let former =
             || self.vault.recall(self.path, placeholder).map(|old| newer().map_or(old, |it| it.secret.clone()));
         same.or_else(|| self.vault.issued_for(self.path, placeholder)).or_else(former)

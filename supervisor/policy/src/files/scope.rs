@@ -55,7 +55,7 @@ impl Scope {
         let is_around_match = |above: &Path| is_named(&self.except_in, above) && !self.paths.contains(above);
         let is_exempt: bool = self.except.contains(path)
             || is_named(&self.except_names, path)
-            || self.paths.original_of(path).is_some_and(|original| is_named(&self.except_names, &original))
+            || self.paths.originals_of(path).iter().any(|original| is_named(&self.except_names, original))
             || !self.paths.names(path) && path.ancestors().skip(1).any(is_around_match);
         is_exempt && !self.linked.contains(path)
     }

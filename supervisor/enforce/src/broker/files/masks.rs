@@ -28,6 +28,10 @@ pub(super) fn may_be_committed(policy: &FilePolicy, path: &Path) -> bool {
     policy.is_writable(path) && is_in_working_tree(path)
 }
 
+fn is_in_project(policy: &FilePolicy, path: &Path) -> bool {
+    paths::within(path, &policy.workspace) && !policy.state.contains(path) && is_in_working_tree(path)
+}
+
 impl Files {
     pub(super) fn mask_at(&self, caller: &Caller, path: &Path, reading: bool) -> Option<Masking<'_>> {
         let seen = self.provenance(caller, None);
@@ -138,10 +142,7 @@ impl Files {
             self.session.vault.note_copy(&node.path, &copy);
             // A quiet rule is for files that programs read in the background.
             let is_asked_for = || {
-                call.caller.image.in_command
-                    && !is_git(call)
-                    && paths::within(&node.path, &call.session.policy.files.workspace)
-                    && is_in_working_tree(&node.path)
+                call.caller.image.in_command && !is_git(call) && is_in_project(&call.session.policy.files, &node.path)
             };
             let is_told: bool = !rule.quiet || is_asked_for();
             if self.noted_masked.lock().insert((node.path.clone(), is_told)) {
@@ -186,13 +187,16 @@ impl Files {
     ) -> Result<Vec<u8>, Verdict<'static>> {
         let Some((_, mask)) = self.mask_at(caller, path, false) else { return Ok(self.naming_users_cache(path, new)) };
         let file = MaskedFile { path, mask, vault: &self.session.vault, inspector, is_own: false };
-        if mask.question.is_some() && placeholders_in(&new).any(|place| !file.vault.has_masked(&new[place])) {
+        // An agent keeps backups of its own files, and nobody wants to be asked about those.
+        let policy: &FilePolicy = &self.session.policy.files;
+        let is_users: bool = mask.question.is_some() || is_in_project(policy, path);
+        if is_users && placeholders_in(&new).any(|place| !file.vault.has_masked(&new[place])) {
             self.recall_earlier_copies(caller);
         }
         let is_read_masked: bool = self.mask_at(caller, path, true).is_some();
         let landing: Vec<u8> =
             file.restore(old, &new, is_read_masked).map_err(|why| Verdict::about(&MISPLACED, why))?;
-        if mask.question.is_some() && placeholders_in(&landing).next().is_some() {
+        if is_users && placeholders_in(&landing).next().is_some() {
             self.masked_copies.lock().insert(path.to_owned(), caller.clone());
         }
         Ok(landing)
