@@ -51,8 +51,6 @@ pub struct Vault {
     secrets: RwLock<Vec<Arc<Secret>>>,
     /// Each value that has been masked, by its placeholder and its file. A session may empty a file, and write it later.
     masked: Mutex<FxHashMap<Vec<u8>, ByFile>>,
-    /// The file in which the session has last read each placeholder.
-    last_read: Mutex<FxHashMap<Vec<u8>, PathBuf>>,
     written: Mutex<Written>,
     /// The masked files, by the ids that git would give their copies.
     blobs: Mutex<Recent<ObjectId, PathBuf, 896>>,
@@ -85,8 +83,8 @@ impl Written {
 
 impl Vault {
     pub fn new(key: String, revealed: Vec<String>, resolve: Resolve) -> Self {
-        let (secrets, masked, last_read, written, blobs, placed, staged_secrets) = Default::default();
-        Self { key, revealed, resolve, secrets, masked, last_read, written, blobs, placed, staged_secrets }
+        let (secrets, masked, written, blobs, placed, staged_secrets) = Default::default();
+        Self { key, revealed, resolve, secrets, masked, written, blobs, placed, staged_secrets }
     }
 
     fn hash(&self, parts: &[&[u8]]) -> Hash {
@@ -121,7 +119,6 @@ impl Vault {
     }
 
     pub fn remember(&self, (file, syntax): (&Path, Syntax), placeholder: &str, value: &[u8], place: &Found) {
-        file.clone_into(self.last_read.lock().entry(placeholder.into()).or_default());
         self.masked
             .lock()
             .entry(placeholder.into())
@@ -140,8 +137,8 @@ impl Vault {
         self.masked.lock().get(placeholder)?.values().find(|it| it.1 == syntax).map(|(masked, _)| masked.clone())
     }
 
-    pub fn was_last_read_in(&self, file: &Path, placeholder: &[u8]) -> bool {
-        self.last_read.lock().get(placeholder).is_some_and(|last| last == file)
+    pub fn is_in_several_files(&self, placeholder: &[u8]) -> bool {
+        self.masked.lock().get(placeholder).is_some_and(|files| files.len() > 1)
     }
 
     pub fn note_placed(&self, file: &Path, placeholder: &[u8]) {
@@ -170,12 +167,10 @@ impl Vault {
 
     /// Lets the values that were masked below the directory `from` be recalled below its new path.
     pub fn moved(&self, from: &Path, to: &Path) {
-        let at_new_path = |file: &Path| paths::below(file, from).map(|rest| paths::join(to, rest));
-        self.last_read.lock().values_mut().for_each(|file| *file = at_new_path(file).unwrap_or(file.clone()));
         for files in self.masked.lock().values_mut() {
             let moved = files.extract_if(|file, _| paths::within(file, from)).collect::<Vec<_>>();
             for (file, masked) in moved {
-                files.insert(at_new_path(&file).unwrap_or(file), masked);
+                files.insert(paths::join(to, paths::below(&file, from).unwrap_or_default()), masked);
             }
         }
     }

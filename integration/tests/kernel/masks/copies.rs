@@ -7,7 +7,7 @@ use super::{ENV, edit_with_consent, shows_no_secret, with_consent};
 #[test]
 fn a_backup_or_another_file_of_the_kind_brings_its_real_values() {
     each_user(|scene| {
-        let other = "PORT=1\nAPI_KEY=Other1\nB_KEY=Other2\n";
+        let other = "# Acme staging\nPORT=1\nAPI_KEY=Other1\nB_KEY=Other2\n";
         scene.write(".env", ENV);
         scene.write(".env.other", other);
         let swap = "cp .env .env.bak; echo API_KEY=Test1 > .env; mv .env.bak .env";
@@ -126,8 +126,8 @@ fn no_value_moves_into_a_file_that_the_session_may_read_as_it_is() {
 }
 
 #[test]
-fn a_value_that_the_user_has_changed_gives_way_to_another_file_and_not_to_a_stale_edit() {
-    for (source, expected) in [("seen", "A_KEY=Second2\n"), (".env.dev", "A_KEY=First1\n")] {
+fn a_value_that_the_user_has_changed_stays() {
+    for (source, is_refused) in [("seen", false), (".env.dev", true)] {
         each_user(|scene| {
             scene.plain("echo A_KEY=First1 | tee .env > .env.dev").ok();
             let script =
@@ -136,8 +136,9 @@ fn a_value_that_the_user_has_changed_gives_way_to_another_file_and_not_to_a_stal
             wait_until("the file is read", || scene.has("read"));
             scene.plain("echo A_KEY=Second2 > .env; touch go").ok();
             scene.cli(&["approve", scene.question()["id"].as_str().unwrap()]).ok();
-            session.finish().ok();
-            assert_eq!(scene.read(".env"), expected);
+            assert_eq!(session.finish().stderr.contains("changed since it was read"), is_refused);
+            assert_eq!(scene.read(".env"), "A_KEY=Second2\n");
+            scene.plain("cp .env.dev .env; cat .env").ok().says("First1");
         });
     }
 }

@@ -51,6 +51,9 @@ pub(super) static AMOUNT_WORDS: Words = Words::new(
     RETRIES ATTEMPTS TTL AGE TIMEOUT EXPIRY EXPIRE EXPIRES EXPIRATION LIFETIME VALIDITY DURATION INTERVAL PERIOD WINDOW \
     DELAY LEEWAY TIME MS MILLIS SECS SECONDS MINUTES HOURS DAYS PORT EXP MAXAGE LIFESPAN",
 );
+/// After the name of a secret, these words say only which one it is.
+pub(super) static STAGE_WORDS: Words =
+    Words::new("PROD PRODUCTION LIVE STAGE STAGING SANDBOX DEV DEVELOPMENT TEST LOCAL OLD NEW ADMIN");
 /// With one of these in its name, an option takes no mere choice.
 pub(super) static LOGIN_WORDS: Words = Words::new("LOGIN CODE ACCESS SESSION LICENSE PHRASE UNLOCK BEARER");
 /// Under a name that ends in one of these, even a number or a usual word may open something.

@@ -192,7 +192,10 @@ fn parts_after_scheme(name: &str, value: &[u8], doubt: Doubt) -> Vec<Range<usize
     let is_pin = || {
         let last: &str = words(name).next_back().unwrap_or_default();
         // As in `TOKEN_TTL=3599` and `TOKEN_REFRESH=3600`.
-        let is_quantity = || AMOUNT_WORDS.has(last.as_bytes()) || !PASSWORD_WORDS.are_in(name) && is_round([60, 100]);
+        let is_quantity = || {
+            AMOUNT_WORDS.has(last.as_bytes())
+                || !PASSWORD_WORDS.are_in(name) && !STAGE_WORDS.has(last.as_bytes()) && is_round([60, 100])
+        };
         !value.contains(&b',') && is_secret_word(last) && !last.to_ascii_uppercase().ends_with("TOKENS")
             || has_only_digits && value.len() > 3 && is_secret_name(name) && !is_quantity()
     };

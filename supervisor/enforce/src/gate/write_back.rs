@@ -70,10 +70,10 @@ impl MaskedFile<'_> {
                 [only] if !name.is_empty() => Some(only),
                 _ => namesakes.iter().copied().find(|one| one.line.as_ref() == lines.get(&place.start)),
             };
-            let elsewhere =
-                || self.vault.recall_from_any(self.mask.syntax, placeholder).filter(|(_, was)| was.name == name);
+            let has_name = |(_, was): &Masked| was.name == name || name.is_empty() && is_free_text(&was.name);
+            let elsewhere = || self.vault.recall_from_any(self.mask.syntax, placeholder).filter(has_name);
             let secret: Option<Masked> = self
-                .value_for(&present, placeholder, counterpart)
+                .value_for(&present, placeholder, counterpart)?
                 .or_else(|| (sources == Sources::AllFiles).then(elsewhere).flatten());
             let is_stray: bool = secret.is_none() && !in_old.contains(placeholder);
             if is_stray && (counterpart.is_some() || sources == Sources::AllFiles && !name.is_empty()) {
@@ -146,16 +146,28 @@ impl MaskedFile<'_> {
 
     /// The value that `placeholder` stands for, if it has one in this file. `counterpart` is the secret that
     /// stands where the placeholder was written.
-    fn value_for(&self, present: &[Present], placeholder: &[u8], counterpart: Option<&Present>) -> Option<Masked> {
+    fn value_for(
+        &self,
+        present: &[Present],
+        placeholder: &[u8],
+        counterpart: Option<&Present>,
+    ) -> Result<Option<Masked>, String> {
         let same: Option<Masked> =
             present.iter().find(|it| it.placeholder.as_bytes() == placeholder).map(|it| it.secret.clone());
-        // If the user has changed the value since it was read here, the new one stays.
-        let is_users = |now: &&Present| !self.vault.was_placed(self.path, now.placeholder.as_bytes());
-        let is_from_here = || self.mask.question.is_none() || self.vault.was_last_read_in(self.path, placeholder);
-        let newer = || counterpart.filter(is_users).filter(|_| is_from_here());
-        let former =
-            || self.vault.recall(self.path, placeholder).map(|old| newer().map_or(old, |it| it.secret.clone()));
-        same.or_else(|| self.vault.issued_for(self.path, placeholder)).or_else(former)
+        if let Some(found) = same.or_else(|| self.vault.issued_for(self.path, placeholder)) {
+            return Ok(Some(found));
+        }
+        let Some(former) = self.vault.recall(self.path, placeholder) else { return Ok(None) };
+        match counterpart.filter(|now| !self.vault.was_placed(self.path, now.placeholder.as_bytes())) {
+            // It may be an edit of the old text, or a copy of another file that still has the old value.
+            Some(now) if self.mask.question.is_some() && self.vault.is_in_several_files(placeholder) => Err(format!(
+                "the value of {} has been changed since it was read; read it again",
+                name_of(&now.secret.1)
+            )),
+            // The user has changed the value since it was read.
+            Some(now) => Ok(Some(now.secret.clone())),
+            None => Ok(Some(former)),
+        }
     }
 }
 

@@ -45,7 +45,7 @@ fn a_dotenv_file_keeps_what_is_plainly_harmless() {
         "# the password is «abc»",
         "DOOR_CODE=«483920»\nCARD_CVV=«123»\nADMIN_LOGIN=«test»\nPASSCODE=«12»\nCOUNTRY_CODE=44\nVERSION_CODE=1042\nLANGUAGE_CODE=en-us",
         "DB_PASSWORD_PROD=«483920»\nPIN_ADMIN=«4821»\nAPI_KEY_V2=«483920»\nTOKEN_TTL=3600\nAUTH_PORT=8080\nMAX_UPLOAD=10485760",
-        "MS_PASSWORD_PROD=«48392000»\nMAX_ACCOUNT=«483920174839»\nTOKEN_REFRESH=3600\nPASSWORD_TTL=3600\nJAVA_OPTS=-Xmx1g",
+        "MS_PASSWORD_PROD=«48392000»\nMAX_ACCOUNT=«483920174839»\nKEY_OLD=«4800»\nTOKEN_REFRESH=3600\nPASSWORD_TTL=3600\nJAVA_OPTS=-Xmx1g",
         "DB_PASSWORD_USER=«hunter2»\nSECRET_ID=«Xk29q7Zr»\nSECRET_NAME=app\nAUTH_USER=admin\nPASSWORD3=«/Pa55.word»\nPW=/run/a",
         "A=redis://«sesame»@h:6379\nB=amqp://«s3cr3tT0ken»@h\nC=postgres://app_user1@h/d\nD=ssh://${USER}@h",
         "KEY_FILE=./certs/a.pem\nHASH_SECRET=«$2b$10$abc»",
