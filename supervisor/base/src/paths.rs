@@ -4,6 +4,8 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
+use rustc_hash::FxHashMap;
+
 /// How many symlinks the kernel follows in one path.
 pub const MAX_LINKS: usize = 40;
 
@@ -71,6 +73,12 @@ pub fn join(base: &Path, relative: &[u8]) -> PathBuf {
         joined.push(b'/');
     }
     owned(joined)
+}
+
+/// Follows the rename of the directory `from` in a map of the files below it.
+pub fn move_keys<V>(map: &mut FxHashMap<PathBuf, V>, from: &Path, to: &Path) {
+    let moved: Vec<(PathBuf, V)> = map.extract_if(|path, _| within(path, from)).collect();
+    map.extend(moved.into_iter().map(|(path, value)| (join(to, below(&path, from).unwrap_or_default()), value)));
 }
 
 /// Compares like `Path::cmp`, in which a directory comes just before its contents, but without parsing components.

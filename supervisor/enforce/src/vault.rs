@@ -167,12 +167,7 @@ impl Vault {
 
     /// Lets the values that were masked below the directory `from` be recalled below its new path.
     pub fn moved(&self, from: &Path, to: &Path) {
-        for files in self.masked.lock().values_mut() {
-            let moved = files.extract_if(|file, _| paths::within(file, from)).collect::<Vec<_>>();
-            for (file, masked) in moved {
-                files.insert(paths::join(to, paths::below(&file, from).unwrap_or_default()), masked);
-            }
-        }
+        self.masked.lock().values_mut().for_each(|files| paths::move_keys(files, from, to));
     }
 
     /// Whether `value` has been masked in `file` as a secret, and not out of mere doubt.

@@ -36,7 +36,8 @@ pub fn print(
     }
     let changes = changes.inspect_err(|error| say(&format!("cannot list the changes: {error:#}")));
     let workspace = &session.policy.files.workspace;
-    // The programs that wrote these got no error, so they are named even with `--quiet`. So is a write that was refused at its close.
+    // The programs that wrote these got no error, so they are named even with `--quiet`. So is a write that was
+    // refused at its close.
     let held: Option<Vec<String>> = held(directory, &session.trail.refusals());
     let mut refusals: Vec<(Entry, usize)> = session.trail.refusals();
     refusals.retain(|(entry, _)| !entry.is_held() && (!quiet || entry.call == "close"));

@@ -89,6 +89,8 @@ fn a_write_that_is_refused_at_its_close_is_named_even_with_quiet() {
         scene.plain("git init -q; git remote add a https://u:$DUMMY_SECRET@a.example/r").ok();
         let script = "sed s/a.example/b.example/ .git/config > new; cat new > .git/config";
         scene.supervised(&["--quiet"], script).says("rule masked-value");
+        assert!(!scene.read(".git/config").contains("b.example"));
+        scene.plain(&format!("{script}; git remote get-url a")).ok().says(&format!("{SECRET}@b.example"));
     });
 }
 

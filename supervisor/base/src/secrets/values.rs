@@ -300,11 +300,11 @@ fn in_url(name: &str, url: &[u8], start: usize, doubt: Doubt) -> Vec<Range<usize
     let login: Range<usize> = start..host.start.saturating_sub(1).max(start);
     let colon: Option<usize> = url[login.clone()].find_byte(b':').map(|at| start + at);
     let user: Range<usize> = start..colon.unwrap_or(login.end);
-    // A package index takes a token as the user's name.
     let has_no_users: bool = ["redis", "nats"].iter().any(|scheme| url.starts_with(scheme.as_bytes()));
     let name_of_user: &[u8] = &url[user.clone()];
     let is_odd: bool = !is_made_of_words(name_of_user, 2) && !name_of_user.contains_str("%40")
         || name_of_user.len() >= 16 && name_of_user.iter().any(u8::is_ascii_digit);
+    // A package index takes a token as the user's name.
     let may_be_token: bool =
         names_secret_url(name) || has_no_users || is_odd || doubt != Doubt::Show && url.starts_with(b"http");
     let is_token: bool = user.len() >= 20 || looks_random(&url[user.clone()]) || colon.is_none() && may_be_token;

@@ -43,28 +43,33 @@ impl MaskedFile<'_> {
     /// What is to land of `new`, which the session has written in place of `old`. `is_read_masked` is false if the user has
     /// granted the reading of the file as it is.
     pub fn restore(&self, old: &[u8], new: &[u8], is_read_masked: bool) -> Result<Vec<u8>, String> {
-        self.vault.note_written(self.path, new, &self.mask.find(new).unwrap_or_default());
-        let is_asked: bool = self.mask.question.is_some() && self.secrets(old).is_ok_and(|found| !found.is_empty());
-        self.fill(old, new, if is_asked && is_read_masked { Sources::AllFiles } else { Sources::SameFile })
+        let written: Result<Vec<Found>, String> = self.mask.find(new);
+        self.vault.note_written(self.path, new, written.as_deref().unwrap_or_default());
+        if masks::placeholders_in(new).next().is_none() {
+            return Ok(new.to_vec());
+        }
+        let is_asked = || self.mask.question.is_some() && self.secrets(old).is_ok_and(|found| !found.is_empty());
+        self.fill(
+            old,
+            (new, &written?),
+            if is_read_masked && is_asked() { Sources::AllFiles } else { Sources::SameFile },
+        )
     }
 
-    /// `new` with the real values in place of their placeholders.
+    /// `new`, in which the mask finds `written`, with the real values in place of their placeholders.
     ///
     /// It fails if a value would end up where it is shown or where it would be sent to another host, or if a value of `old`
     /// would give way to a placeholder that stands for nothing here.
-    pub fn fill(&self, old: &[u8], new: &[u8], sources: Sources) -> Result<Vec<u8>, String> {
-        match masks::placeholders_in(new).count() {
-            0 => return Ok(new.to_vec()),
-            1..=MAX_PLACEHOLDERS => {}
-            _ => return Err(format!("it has more than {MAX_PLACEHOLDERS} placeholders")),
+    pub fn fill(&self, old: &[u8], (new, written): (&[u8], &[Found]), sources: Sources) -> Result<Vec<u8>, String> {
+        if masks::placeholders_in(new).count() > MAX_PLACEHOLDERS {
+            return Err(format!("it has more than {MAX_PLACEHOLDERS} placeholders"));
         }
-        let written: Vec<Found> = self.mask.find(new)?;
         let (present, lines): (Vec<Present>, FxHashMap<usize, Line>) = (self.present(old), lines_of_placeholders(new));
         let in_old: FxHashSet<&[u8]> = masks::placeholders_in(old).map(|place| &old[place]).collect();
         let mut values: Vec<(Range<usize>, Masked)> = Vec::new();
         let mut has_stray: bool = false;
         for place in masks::placeholders_in(new) {
-            let (placeholder, name): (&[u8], &str) = (&new[place.clone()], name_at(&written, &place));
+            let (placeholder, name): (&[u8], &str) = (&new[place.clone()], name_at(written, &place));
             let namesakes: Vec<&Present> = present.iter().filter(|one| one.name == name).collect();
             let counterpart: Option<&Present> = match namesakes[..] {
                 [only] if !name.is_empty() => Some(only),

@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use base::logging::LogError;
-use base::paths;
 use base::state::SessionDir;
 use nix::errno::Errno;
+use policy::masks::Found;
 use policy::mixed::MAX_SIZE;
 
 use super::Files;
@@ -20,14 +20,6 @@ use crate::held::{Change, Content, Held, HeldStore};
 use crate::tasks::Caller;
 
 impl Files {
-    pub(super) fn note_moved_copies(&self, from: &Path, to: &Path) {
-        let mut copies = self.masked_copies.lock();
-        let moved: Vec<(PathBuf, Caller)> = copies.extract_if(|path, _| paths::within(path, from)).collect();
-        for (path, caller) in moved {
-            copies.insert(paths::join(to, paths::below(&path, from).unwrap_or_default()), caller);
-        }
-    }
-
     /// A copy for which this fails keeps its placeholders, and the summary names it.
     pub(super) fn hold_real_values(&self) {
         // A staged copy lands as it is.
@@ -47,8 +39,9 @@ impl Files {
         let Some(written) = self.last_version(caller, path, landed.as_deref()) else { return Ok(()) };
         let file =
             MaskedFile { path, mask, vault: &self.session.vault, inspector: &*self.session.inspector, is_own: false };
-        let real: Vec<u8> =
-            file.fill(landed.as_deref().unwrap_or_default(), &written, Sources::AllFiles).map_err(io::Error::other)?;
+        let fill =
+            |found: Vec<Found>| file.fill(landed.as_deref().unwrap_or_default(), (&written, &found), Sources::AllFiles);
+        let real: Vec<u8> = mask.find(&written).and_then(fill).map_err(io::Error::other)?;
         if real == written {
             return Ok(());
         }

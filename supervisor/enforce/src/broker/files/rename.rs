@@ -120,7 +120,7 @@ impl Files {
             present.iter().filter(|_| !exchange).for_each(|present| self.removed(call, present));
             if source.stat.is_dir() {
                 call.session.vault.moved(&from.path, &to.path);
-                self.note_moved_copies(&from.path, &to.path);
+                paths::move_keys(&mut self.masked_copies.lock(), &from.path, &to.path);
             }
             self.links.moved(&call.session.policy.files, &moves);
             moves.iter().filter(|moved| moved.claims).for_each(|moved| self.origins.claim(&moved.stat));
