@@ -37,17 +37,16 @@ pub struct Secret {
 
 /// A real value, and its place in its file.
 pub type Masked = (Vec<u8>, Found);
-type Resolve = Box<dyn Fn(&str) -> PathBuf + Send + Sync>;
 type ByFile = FxHashMap<PathBuf, (Masked, Syntax)>;
 type Hash = [u8; 32];
 
 pub struct Vault {
     /// It keeps a session from testing guesses against a placeholder.
     key: String,
-    /// What the user has chosen to show, each as `NAME` or `FILE:NAME`.
+    /// The names whose real values the user has chosen to show in every file.
     revealed: Vec<String>,
-    /// Gives the real path of such a `FILE`.
-    resolve: Resolve,
+    /// The same for single files. Each is resolved at the start, so that a session cannot lead its path to another.
+    revealed_in: Mutex<FxHashMap<PathBuf, Vec<String>>>,
     secrets: RwLock<Vec<Arc<Secret>>>,
     /// Each value that has been masked, by its placeholder and its file. A session may empty a file, and write it later.
     masked: Mutex<FxHashMap<Vec<u8>, ByFile>>,
@@ -82,9 +81,27 @@ impl Written {
 }
 
 impl Vault {
-    pub fn new(key: String, revealed: Vec<String>, resolve: Resolve) -> Self {
+    /// Each of `revealed` is `NAME` or `FILE:NAME`, and `resolve` gives the real path of such a `FILE`.
+    pub fn new(key: String, revealed: Vec<String>, resolve: impl Fn(&str) -> PathBuf) -> Self {
+        let mut by_file: FxHashMap<PathBuf, Vec<String>> = FxHashMap::default();
+        for given in &revealed {
+            // A name can have a colon too, as in `.npmrc`.
+            for (at, _) in given.match_indices(':') {
+                by_file.entry(resolve(&given[..at])).or_default().push(given[at + 1..].to_owned());
+            }
+        }
         let (secrets, masked, written, blobs, placed, staged_secrets) = Default::default();
-        Self { key, revealed, resolve, secrets, masked, written, blobs, placed, staged_secrets }
+        Self {
+            key,
+            revealed,
+            revealed_in: Mutex::new(by_file),
+            secrets,
+            masked,
+            written,
+            blobs,
+            placed,
+            staged_secrets,
+        }
     }
 
     fn hash(&self, parts: &[&[u8]]) -> Hash {
@@ -168,6 +185,10 @@ impl Vault {
     /// Lets the values that were masked below the directory `from` be recalled below its new path.
     pub fn moved(&self, from: &Path, to: &Path) {
         self.masked.lock().values_mut().for_each(|files| paths::move_keys(files, from, to));
+        // What takes the place of a revealed file is not revealed.
+        let mut revealed = self.revealed_in.lock();
+        revealed.retain(|file, _| from == to || !paths::within(file, to));
+        paths::move_keys(&mut revealed, from, to);
     }
 
     /// Whether `value` has been masked in `file` as a secret, and not out of mere doubt.
@@ -250,10 +271,8 @@ impl Vault {
     }
 
     pub fn is_revealed(&self, file: &Path, found: &Found) -> bool {
-        let is_for_file =
-            |start: &str| start.is_empty() || start.strip_suffix(':').is_some_and(|it| (self.resolve)(it) == file);
-        let names: [&str; 2] = [&found.name, found.short_name()];
-        self.revealed.iter().any(|given| names.iter().any(|name| given.strip_suffix(name).is_some_and(is_for_file)))
+        let has_it = |names: &Vec<String>| names.iter().any(|name| *name == found.name || name == found.short_name());
+        has_it(&self.revealed) || self.revealed_in.lock().get(file).is_some_and(has_it)
     }
 
     /// Whether the session has written this value of `file` itself.

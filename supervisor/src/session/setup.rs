@@ -164,7 +164,7 @@ pub fn set_up(request: &Request<'_>, mut command: Option<Command>) -> anyhow::Re
     let (home, here): (PathBuf, PathBuf) = (places.home.clone(), std::env::current_dir().unwrap_or_default());
     let resolve = move |file: &str| files::real(&file.strip_prefix("~/").map_or(here.join(file), |it| home.join(it)));
     let key: String = super::placeholder_key::load(places)?;
-    let vault: Arc<Vault> = Arc::new(Vault::new(key, request.options.reveal.clone(), Box::new(resolve)));
+    let vault: Arc<Vault> = Arc::new(Vault::new(key, request.options.reveal.clone(), resolve));
     request.secrets.iter().for_each(|secret| vault.add(secret.clone()));
     let (network, server) = Network::new(&profile, &vault, &temp.0, &places.state)?;
     (reads == Reads::Kernel).then(|| network.write_roots()).transpose()?;

@@ -168,3 +168,16 @@ fn a_staged_sessions_copy_lands_with_its_placeholders() {
         assert!(scene.read(".npmrc").contains("supervise-masked-"));
     });
 }
+
+#[test]
+fn a_session_cannot_lead_a_revealed_path_to_another_file() {
+    for swap in ["ln -s prod web", "mv prod web"] {
+        each_user(|scene| {
+            let setup = "rm -rf web old prod; mkdir web prod; echo A_KEY=First1 > web/.env; echo A_KEY=$DUMMY_SECRET > prod/.env";
+            let script = format!("mv web old; {swap}; cat old/.env web/.env");
+            scene.plain(setup).ok();
+            shows_no_secret(scene.supervised(&["--reveal", "web/.env:A_KEY"], &script).ok()).says("First1");
+            scene.plain(&format!("{setup}; {script}")).ok().says(SECRET);
+        });
+    }
+}
