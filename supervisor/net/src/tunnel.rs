@@ -1,11 +1,13 @@
 //! Relays a client's bytes to an allowed host, after checking that they do not ask for another site on that server.
 
 use std::io;
+use std::sync::Arc;
 
 use enforce::Session;
 use policy::hosts::{Destination, Host};
 use policy::rule::Remedy;
 use policy::{Action, Rule, Verdict};
+use rustls::ServerConfig;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio_rustls::TlsAcceptor;
 
@@ -45,15 +47,20 @@ pub fn reads_requests(session: &Session, destination: &Destination) -> bool {
 pub async fn answer(client: Client, stream: Box<dyn Stream>, destination: Destination) -> io::Result<()> {
     let mut inside: BufReader<Box<dyn Stream>> = BufReader::new(stream);
     let is_tls: bool = inside.fill_buf().await?.first().is_some_and(|&byte| tls::starts_record(byte));
-    serve_site(client, Box::new(inside), Tunnel { site: Site { destination, is_tls }, reached: None }).await
+    // Over HTTP/2, libcurl 7.88 can read past the end of a large push, and git then waits for ever.
+    serve_site(client, Box::new(inside), Tunnel { site: Site { destination, is_tls }, reached: None }, true).await
 }
 
-async fn serve_site(client: Client, stream: Box<dyn Stream>, tunnel: Tunnel) -> io::Result<()> {
+async fn serve_site(client: Client, stream: Box<dyn Stream>, tunnel: Tunnel, prefers_http1: bool) -> io::Result<()> {
     if !tunnel.site.is_tls {
         proxy::serve(client, stream, Some(tunnel)).await;
         return Ok(());
     }
-    let acceptor = TlsAcceptor::from(client.network.authority.server_for(&tunnel.site.destination.host)?);
+    let mut config: Arc<ServerConfig> = client.network.authority.server_for(&tunnel.site.destination.host)?;
+    if prefers_http1 {
+        Arc::make_mut(&mut config).alpn_protocols.reverse();
+    }
+    let acceptor = TlsAcceptor::from(config);
     let stream = acceptor.accept(stream).await?;
     match stream.get_ref().1.alpn_protocol() {
         Some(b"h2") => proxy::serve_http2(client, Box::new(stream), tunnel).await,
@@ -90,7 +97,7 @@ pub async fn carry(client: Client, stream: Box<dyn Stream>, permitted: Permitted
             if is_read {
                 let (rest, back) = tokio::io::split(inside);
                 let whole = tokio::io::join(io::Cursor::new(hello).chain(rest), back);
-                return serve_site(client, Box::new(whole), tunnel(true, outside)).await;
+                return serve_site(client, Box::new(whole), tunnel(true, outside), false).await;
             }
             outside.write_all(&hello).await?;
             false
@@ -111,7 +118,7 @@ pub async fn carry(client: Client, stream: Box<dyn Stream>, permitted: Permitted
     // A lenient server could take other bytes for a request too, which no rule would have seen.
     let is_watched: bool = client.session.policy.requests.watch(&destination) && !first.starts_with(b"SSH-");
     if is_http || is_watched && first.first().is_some_and(u8::is_ascii_uppercase) && !first.starts_with(b"PRI * ") {
-        return serve_site(client, Box::new(inside), tunnel(false, outside)).await;
+        return serve_site(client, Box::new(inside), tunnel(false, outside), false).await;
     }
     if is_watched && !first.is_empty() {
         let programs: &[Vec<u8>] = &client.caller.image.names;

@@ -50,6 +50,15 @@ fn a_branch_is_fetched_and_pushed_and_the_login_is_never_seen() {
 }
 
 #[test]
+fn git_speaks_http1_to_the_proxy_since_a_push_can_hang_over_http2() {
+    let Some(forge) = Forge::start() else { return };
+    let scene = Scene::new(users()[0]);
+    forge.clone_into(&scene, HTTPS);
+    let ran = as_user(&forge, &scene, "GIT_TRACE_CURL=1 git ls-remote").ok().says("HTTP/1.1 200 OK");
+    assert!(!ran.stderr.contains("HTTP/2"), "{ran}");
+}
+
+#[test]
 fn a_lasting_grant_does_not_hold_for_a_remote_that_a_session_adds() {
     each_transport(|forge, scene| {
         let fetch = || forge.run(scene, "supervise -- git fetch origin");
